@@ -1,0 +1,45 @@
+// Launching kernels, and what the launchers need to know of the device.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "spconv/context.h"
+
+namespace spconv::cuda {
+
+// Throws std::runtime_error unless `status` is success.
+void check(cudaError_t status);
+
+struct Device {
+  int capability;  // 90 for 9.0
+  int multiprocessors;
+  int shared_bytes;  // the most that one block can have
+};
+
+const Device& device_of(const Context& context);
+
+struct Shape {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  bool cooperative = false;  // the kernel synchronizes its whole grid
+};
+
+void launch_untyped(const Context& context, const void* kernel, const Shape& shape, void** arguments);
+
+// How many blocks of this kernel the whole device runs at once.
+int resident_blocks(const Context& context, const void* kernel, int threads, int shared_bytes);
+
+template <class T>
+struct Exactly {
+  using Type = T;
+};
+
+template <class... Parameters>
+void launch(const Context& context, void (*kernel)(Parameters...), const Shape& shape,
+            typename Exactly<Parameters>::Type... arguments) {
+  void* pointers[] = {&arguments...};
+  launch_untyped(context, reinterpret_cast<const void*>(kernel), shape, pointers);
+}
+
+}  // namespace spconv::cuda

@@ -1,0 +1,123 @@
+// Which input row feeds which output row through which tap.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "spconv/sites.h"
+
+namespace spconv {
+
+// For each tap and row, the source row that it reads, or -1: entries[tap * pitch() + row]. The padding from rows()
+// to pitch() holds -1. Immutable; the other forms derive from the entries on demand, once, and may be asked for
+// from any thread.
+class Table {
+ public:
+  static constexpr int kRowAlignment = 256;
+  static constexpr int kMaskRows = 64;
+  static constexpr int64_t pitch_for(int64_t rows) { return (rows + kRowAlignment - 1) / kRowAlignment * kRowAlignment; }
+
+  // The entries without holes. Tap t has counts[t] pairs, from t * pitch() on, in ascending order of row.
+  struct Pairs {
+    Buffer<int32_t> sources, rows, counts;
+  };
+
+  // The entries with their rows ordered so that rows with like taps are adjacent. CUDA only.
+  struct Sorted {
+    Buffer<int32_t> entries;
+    Buffer<int32_t> order;   // [pitch]: the row at each position; rows() or more in the padding
+    Buffer<uint32_t> masks;  // for each kMaskRows positions, bit t / taps_per_bit() says that tap t may be in use
+  };
+
+  Table(Buffer<int32_t> entries, int taps, int64_t rows, int64_t source_rows)
+      : entries_(std::move(entries)), taps_(taps), rows_(rows), source_rows_(source_rows) {}
+
+  int taps() const { return taps_; }
+  int taps_per_bit() const { return (taps_ + 31) / 32; }
+  int64_t rows() const { return rows_; }
+  int64_t source_rows() const { return source_rows_; }
+  int64_t pitch() const { return pitch_for(rows_); }
+
+  const int32_t* entries(const Context& context) const { return entries_.on(context); }
+  const Pairs& pairs(const Context& context) const;
+  const std::vector<int32_t>& host_pair_counts(const Context& context) const;  // waits for the device, once
+
+  // Sorting pays only when enough arithmetic follows. Each caller says how many microseconds it would save, and gets
+  // null until the savings forgone exceed the cost. Results do not depend on which form a kernel reads.
+  const Sorted* sorted_if_worthwhile(const Context& context, double saving) const;
+
+ private:
+  Buffer<int32_t> entries_;
+  int taps_;
+  int64_t rows_, source_rows_;
+
+  mutable std::mutex mutex_;
+  mutable Pairs pairs_;
+  mutable std::vector<int32_t> host_pair_counts_;
+  mutable Sorted sorted_;
+  mutable double forgone_ = 0;
+};
+
+// Immutable. Duplicate coordinates: in a submanifold rulebook every row reads itself at the centre tap; everywhere
+// else the first row stands for the site.
+class Rulebook {
+ public:
+  // What a submanifold table has that others lack.
+  struct Submanifold {
+    int centre = -1;            // the tap at which each row reads itself; -1 if the table is not submanifold
+    bool odd = false;           // every kernel size is odd
+    Buffer<int32_t> first_row;  // [rows]: the first row on the same site; absent without duplicates
+  };
+
+  // Waits for the device once: for the count of new sites, or for the input's validity.
+  static std::shared_ptr<Rulebook> build(const Context& context, std::shared_ptr<const Sites> input,
+                                         const Geometry& geometry);
+
+  // Around entries that exist already. Within a tap no two rows may read one source, submanifold duplicates aside.
+  Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output_rows, int64_t input_rows,
+           Submanifold submanifold, std::shared_ptr<const Sites> output = nullptr);
+
+  int device() const { return device_; }
+  int taps() const { return table_.taps(); }
+  int64_t input_rows() const { return table_.source_rows(); }
+  int64_t output_rows() const { return table_.rows(); }
+  const std::shared_ptr<const Sites>& output_sites() const { return output_; }
+  const Submanifold& submanifold() const { return submanifold_; }
+
+  // Rows are outputs, sources are inputs.
+  const Table& table() const { return table_; }
+
+  // True if the reverse table is table() with its taps in the opposite order.
+  bool is_symmetric() const { return submanifold_.odd && !submanifold_.first_row; }
+
+  // Rows are inputs, sources are outputs. With submanifold duplicates there are twice as many sources: source
+  // output_rows() + r stands for the sum of all the rows on the site whose first row is r.
+  const Table& reverse_table(const Context& context) const;
+
+ private:
+  int device_;
+  Table table_;
+  Submanifold submanifold_;
+  std::shared_ptr<const Sites> output_;
+
+  mutable std::mutex mutex_;
+  mutable std::unique_ptr<Table> reverse_;
+};
+
+// Rulebook::build in two halves, for layers that create sites. Work queued between the two hides the wait.
+class RulebookBuilder {
+ public:
+  // Queues the search for the output sites.
+  RulebookBuilder(const Context& context, std::shared_ptr<const Sites> input, Geometry geometry);
+
+  // Waits for their count, and queues the table.
+  std::shared_ptr<Rulebook> finish(const Context& context) const;
+
+ private:
+  std::shared_ptr<const Sites> input_;
+  Geometry geometry_;
+  Sites output_;
+};
+
+}  // namespace spconv

@@ -1,0 +1,51 @@
+// The active sites of a sparse tensor, with the index that finds a site's row.
+#pragma once
+
+#include <memory>
+
+#include "spconv/context.h"
+#include "spconv/geometry.h"
+
+namespace spconv {
+
+enum class IndexType { kInt32, kInt64 };
+
+namespace detail {
+struct Node;
+struct SiteIndex;
+class Report;
+}  // namespace detail
+
+// Immutable. Holds its own copy of the coordinates, so the caller may change or free the original.
+class Sites {
+ public:
+  // `indices` is [rows, 1 + ndim], batch first, in any order, duplicates allowed. Does not wait for the device:
+  // coordinates outside the grid are reported by validate(), which every consumer calls.
+  Sites(const Context& context, const void* indices, IndexType type, int64_t rows, Grid grid);
+
+  const Grid& grid() const { return grid_; }
+  int64_t rows() const { return rows_; }
+  int device() const { return device_; }
+
+  // Waits, the first time, for the device's verdict. Throws if a coordinate is outside the grid.
+  void validate() const;
+  bool has_duplicates() const;
+
+  const int32_t* coordinates(const Context& context) const { return coordinates_.on(context); }  // [rows, 1 + ndim]
+  detail::SiteIndex index(const Context& context) const;
+
+ private:
+  friend class RulebookBuilder;
+  Sites() = default;
+
+  Grid grid_;
+  int64_t rows_ = 0;
+  int device_ = Context::kCpu;
+  int depth_ = 0;
+  Buffer<int32_t> coordinates_;
+  Buffer<detail::Node> nodes_;
+  Buffer<int32_t> row_of_rank_;             // absent when the rows are distinct and ascending by construction
+  std::shared_ptr<detail::Report> report_;  // likewise
+};
+
+}  // namespace spconv

@@ -1,0 +1,119 @@
+"""The native module. Private: everything here may change.
+
+Functions on features are differentiable to any order. Bad arguments raise ValueError, bad dtypes TypeError.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+has_cuda: bool
+
+SUBMANIFOLD: int
+REGULAR: int
+TRANSPOSED: int
+
+class Geometry:
+    """Immutable; one entry for each axis. Hashed by identity, and cannot be pickled."""
+
+    def __init__(
+        self,
+        kind: int,
+        kernel: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        output_padding: Sequence[int],
+    ) -> None: ...
+    def output_shape(self, shape: Sequence[int]) -> list[int]: ...
+
+class Sites:
+    """An immutable copy of int32 or int64 indices, with its index. Its first consumer reports bad coordinates."""
+
+    def __init__(self, indices: Tensor, shape: Sequence[int], batch_size: int) -> None: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def shape(self) -> list[int]: ...
+    def validate(self) -> None: ...
+    def indices(self) -> Tensor:
+        """A fresh int32 copy, which has a version counter even under inference_mode."""
+
+class Rulebook:
+    def __init__(self, sites: Sites, geometry: Geometry) -> None: ...
+    @staticmethod
+    def from_table(table: Tensor, input_rows: int) -> Rulebook:
+        """From int32 [taps, output rows], holding input rows or -1. Checks the entries, and has no output sites."""
+    @property
+    def output_sites(self) -> Sites: ...
+    @property
+    def input_rows(self) -> int: ...
+    @property
+    def output_rows(self) -> int: ...
+    def table(self) -> Tensor:
+        """A copy: int32 [taps, output rows]."""
+    def reverse_table(self) -> Tensor:
+        """A copy: int32 [taps, input rows]. Of several submanifold duplicates it names the first."""
+
+class RulebookBuilder:
+    """A regular or transposed Rulebook in two halves: work queued between them hides the wait for the row count."""
+
+    def __init__(self, sites: Sites, geometry: Geometry) -> None: ...
+    def finish(self) -> Rulebook: ...
+
+def conv(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rulebook: Rulebook,
+    inverse: bool,
+    gather_scatter: bool,
+    allow_tf32: bool,
+) -> Tensor:
+    """The weight is [out, *kernel, in]. Follows autocast, and PyTorch's own TF32 switch."""
+
+def conv_norm(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rulebook: Rulebook,
+    inverse: bool,
+    gather_scatter: bool,
+    allow_tf32: bool,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches_tracked: Tensor | None,
+    use_batch_statistics: bool,
+    momentum: float,
+    epsilon: float,
+    relu: bool,
+) -> Tensor:
+    """conv, then batch_norm; in one kernel when running statistics are used and no gradient is needed."""
+
+def batch_norm(
+    features: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches_tracked: Tensor | None,
+    use_batch_statistics: bool,
+    momentum: float,
+    epsilon: float,
+    relu: bool,
+) -> Tensor:
+    """torch.nn.functional.batch_norm and an optional ReLU. Adds one to batches_tracked, if given."""
+
+def max_pool(features: Tensor, rulebook: Rulebook, floor_at_zero: bool) -> Tensor: ...
+def avg_pool(features: Tensor, rulebook: Rulebook) -> Tensor: ...
+def dense(features: Tensor, sites: Sites, channels_first: bool) -> Tensor: ...
+def chosen_kernel(features: Tensor, weight: Tensor, rulebook: Rulebook, inverse: bool, gather_scatter: bool) -> str:
+    """'gather-scatter', 'narrow', 'mma' or 'wgmma': what conv takes for these arguments."""
+
+def override_choice(kernel: str, row_order: str) -> None:
+    """For tests and benchmarks; process-wide. A kernel that cannot do a job is not taken.
+
+    kernel: 'auto', 'narrow', 'mma' or 'wgmma'. row_order: 'auto', 'natural' or 'sorted'.
+    """

@@ -1,0 +1,60 @@
+// Files in this folder hold work that is written once and runs on either device: nvcc compiles them when CUDA is
+// built, the host compiler otherwise. CPU tests thus cover the index arithmetic that the GPU runs.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define SPCONV_HD __host__ __device__ __forceinline__
+#else
+#define SPCONV_HD inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define SPCONV_UNROLL _Pragma("unroll")
+#else
+#define SPCONV_UNROLL
+#endif
+
+namespace spconv::detail {
+
+template <class A, class B>
+SPCONV_HD constexpr A ceil_div(A a, B b) {
+  return static_cast<A>((a + b - 1) / b);
+}
+
+template <class A, class B>
+SPCONV_HD constexpr A round_up(A a, B b) {
+  return static_cast<A>(ceil_div(a, b) * b);
+}
+
+SPCONV_HD int count_bits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
+SPCONV_HD void atomic_or(uint32_t* target, uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  atomicOr(target, bits);
+#else
+  __atomic_fetch_or(target, bits, __ATOMIC_RELAXED);
+#endif
+}
+
+// Keeps the lower row, where -1 stands for none.
+SPCONV_HD void atomic_first_row(int32_t* target, int32_t row) {
+  auto* word = reinterpret_cast<uint32_t*>(target);
+  const auto value = static_cast<uint32_t>(row);
+#ifdef __CUDA_ARCH__
+  atomicMin(word, value);
+#else
+  uint32_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
+  while (value < seen && !__atomic_compare_exchange_n(word, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+#endif
+}
+
+}  // namespace spconv::detail

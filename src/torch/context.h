@@ -1,0 +1,40 @@
+// The core's Context, backed by PyTorch: its allocator, current stream, threads and GEMM.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "spconv/context.h"
+
+namespace spconv::pytorch {
+
+// Makes the device current for its lifetime.
+class TorchContext final : public Context {
+ public:
+  explicit TorchContext(at::Device device);
+
+  std::shared_ptr<void> allocate(size_t bytes) const override;
+  void record_use(const std::shared_ptr<void>& memory) const override;
+  void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) const override;
+  void cpu_gemm(const Gemm& gemm) const override;
+  cublasContext* blas() const override;
+
+  // An uninitialised, contiguous tensor on the device, made without a trip through the dispatcher.
+  at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) const;
+
+ private:
+  c10::DeviceGuard guard_;
+};
+
+at::Device torch_device(int device);
+
+// Raises TypeError, calling the tensor `name`, unless it is fp16, bf16, fp32 or fp64.
+DType dtype_of(const at::Tensor& tensor, const char* name);
+
+// The tensor, or a copy if it is not contiguous and aligned to 16 bytes.
+at::Tensor packed(const at::Tensor& tensor);
+
+// Raises ValueError unless `features` is [rows, channels] on the core's `device`.
+void check_features(const at::Tensor& features, int64_t rows, int device);
+
+}  // namespace spconv::pytorch
