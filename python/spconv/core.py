@@ -1,0 +1,35 @@
+"""Enumerations that layers take as arguments."""
+
+from enum import Enum
+
+__all__ = ["Activation", "AlgoHint", "ConvAlgo"]
+
+
+class ConvAlgo(Enum):
+    """The dataflow. In the 2.x API, `Native` is gather, GEMM, scatter-add, and the rest are fused implicit GEMM."""
+
+    Native = 0
+    MaskImplicitGemm = 1
+    MaskSplitImplicitGemm = 2
+
+    # The names that spconv 1.x gives to the same values.
+    Batch = 1
+    BatchGemmGather = 2
+
+
+class AlgoHint(Enum):
+    """Kept for code that imports it. Nothing here takes a hint."""
+
+    NoHint = 0
+    Forward = 1
+    BackwardInput = 2
+    BackwardWeight = 4
+
+
+class Activation(Enum):
+    """A convolution's `act_type`. Members of another enumeration with the same names work too."""
+
+    None_ = 0
+    ReLU = 1
+    Sigmoid = 2
+    LeakyReLU = 3

@@ -1,0 +1,200 @@
+"""Convolution weights in the layouts of every spconv release.
+
+A layout names the axes of a weight: K is the output channel, C the input channel, and RS the kernel. A checkpoint has
+one source, which fixes the layout of each layer; every weight's shape rules some sources out.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from spconv import constants
+from spconv.core import ConvAlgo
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from spconv.pytorch.conv import SparseConvolution
+
+_LAYOUTS = ("KRSC", "RSKC", "RSCK")
+_OWN = "own"  # each layer's own layout; a model may hold layers of both APIs
+_RELEASE_2_1 = "2.1"  # RSKC where it took the Native algorithm, otherwise KRSC
+_SOURCES = (_OWN, *_LAYOUTS, _RELEASE_2_1)
+
+
+def _axes(layout: str, ndim: int) -> list[int]:
+    """For each axis of the layout, the axis of a KRSC weight that it holds."""
+    out, kernel, inp = 0, range(1, ndim + 1), ndim + 1
+    return {"KRSC": [out, *kernel, inp], "RSKC": [*kernel, out, inp], "RSCK": [*kernel, inp, out]}[layout]
+
+
+def _layout(layer: SparseConvolution, source: str) -> str:
+    if source == _OWN:
+        return layer._layout
+    if source == _RELEASE_2_1:
+        took_native = math.prod(layer.kernel_size) > 32 or layer._algo_used() is ConvAlgo.Native
+        return "RSKC" if took_native else "KRSC"
+    return source
+
+
+def weight_shape(layer: SparseConvolution, layout: str) -> tuple[int, ...]:
+    sizes = [layer.out_channels, *layer.kernel_size, layer.in_channels // layer.groups]
+    return tuple(sizes[axis] for axis in _axes(layout, layer.ndim))
+
+
+def _converted(layer: SparseConvolution, weight: Tensor, old: str, new: str) -> Tensor:
+    if layer._current_plan().reads_weight_as_matrix:
+        return weight.reshape(weight_shape(layer, new))
+    old_axes = _axes(old, layer.ndim)
+    return weight.permute([old_axes.index(axis) for axis in _axes(new, layer.ndim)]).contiguous()
+
+
+def _checked_layout(layout: str) -> str:
+    if layout not in _LAYOUTS:
+        raise ValueError(f"a weight layout is one of {', '.join(_LAYOUTS)}; got {layout!r}")
+    return layout
+
+
+class _Evidence:
+    """The sources that the weights seen so far allow."""
+
+    def __init__(self) -> None:
+        self.sources = list(_SOURCES)
+        self._witness = ""
+
+    def weigh(self, layer: SparseConvolution, key: str, weight: Any) -> bool:
+        """False if no layout has this shape, which `load_state_dict` reports. Raises if weights disagree."""
+        shape = tuple(weight.shape) if isinstance(weight, Tensor) else None
+        fitting = [source for source in _SOURCES if weight_shape(layer, _layout(layer, source)) == shape]
+        if not fitting:
+            return False
+        layouts = " or ".join(layout for layout in _LAYOUTS if layout in fitting)
+        witness = f"{key} {list(weight.shape)} is {layouts}"
+        remaining = [source for source in self.sources if source in fitting]
+        if not remaining:
+            raise ValueError(f"the checkpoint's weights disagree on their layout: {self._witness}, but {witness}")
+        if remaining != self.sources:
+            self.sources, self._witness = remaining, witness
+        return True
+
+    def depends_on_source(self, layer: SparseConvolution) -> bool:
+        if layer._current_plan().reads_weight_as_matrix or layer.in_channels // layer.groups * layer.out_channels == 1:
+            return False
+        return len({_layout(layer, source) for source in self.sources}) > 1
+
+    def preferred(self) -> str | None:
+        """The source to assume where the shapes leave a choice."""
+        named = constants.SAVED_WEIGHT_LAYOUT
+        if named and _checked_layout(named) in self.sources:
+            return named
+        return _OWN if _OWN in self.sources else None
+
+
+def _undecided(key: str) -> str:
+    return (
+        f"no shape in the checkpoint shows whether {key} is RSCK (spconv 1.x) or RSKC (spconv 2.0 and 2.1). Name the "
+        "layout with spconv.pytorch.convert_state_dict(model, state_dict, layout), or set the environment variable "
+        "SPCONV_SAVED_WEIGHT_LAYOUT"
+    )
+
+
+def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any], layout: str | None = None) -> dict[str, Any]:
+    """A copy of `state_dict` with the weights of `model`'s sparse convolutions in the layout that they hold.
+
+    `load_state_dict` does this by itself whenever the shapes show the checkpoint's layout.
+
+    Args:
+        layout: 'RSCK' (spconv 1.x), 'RSKC' (2.0, and 2.1 with the Native algorithm) or 'KRSC' (later releases).
+            By default it is told from the shapes; ValueError is raised if they do not show it, or disagree.
+    """
+    from spconv.pytorch.conv import SparseConvolution  # which imports this module
+
+    evidence = _Evidence()
+    layers = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        key = f"{name}.weight" if name else "weight"
+        if isinstance(layer, SparseConvolution) and evidence.weigh(layer, key, state_dict.get(key)):
+            layers[key] = layer
+    source = evidence.preferred() if layout is None else _checked_layout(layout)
+
+    converted = OrderedDict(state_dict)
+    for key, layer in layers.items():
+        if source is None and evidence.depends_on_source(layer):
+            raise ValueError(_undecided(key))
+        old = _layout(layer, source or evidence.sources[0])
+        if state_dict[key].shape != weight_shape(layer, old):
+            raise ValueError(f"{key} is {list(state_dict[key].shape)}, not {old} {list(weight_shape(layer, old))}")
+        converted[key] = _converted(layer, state_dict[key], old, layer._layout)
+    if hasattr(state_dict, "_metadata"):
+        converted._metadata = state_dict._metadata  # type: ignore[attr-defined]
+    return converted
+
+
+class _Load:
+    """One call of `load_state_dict`.
+
+    PyTorch shows each layer only its own keys, and does not say which layer is the last. So a layer whose shape leaves
+    a choice is loaded on a guess and corrected when a later one decides, and the error for a checkpoint that nothing
+    decides is filed at once and withdrawn then. All layers get the same list of errors, which identifies the call.
+    """
+
+    def __init__(self, errors: list[str]) -> None:
+        self.errors = errors
+        self._evidence = _Evidence()
+        self._guesses: list[tuple[weakref.ref[SparseConvolution], str, str]] = []  # layer, key, assumed layout
+        self._complaint: str | None = None
+
+    def convert(self, layer: SparseConvolution, key: str, weight: Any) -> Any:
+        try:
+            if not self._evidence.weigh(layer, key, weight):
+                return weight
+        except ValueError as disagreement:
+            self.errors.append(str(disagreement))
+            return layer.weight
+        preferred = self._evidence.preferred()
+        source = preferred or self._evidence.sources[0]
+        self._correct_guesses(source)
+
+        old = _layout(layer, source)
+        weight = _converted(layer, weight, old, layer._layout)
+        if self._evidence.depends_on_source(layer):
+            self._guesses.append((weakref.ref(layer), key, old))
+            weight = weight.clone()  # with assign=True, a correction would otherwise write into the checkpoint
+
+        if self._complaint is not None:
+            self.errors.remove(self._complaint)
+        self._complaint = _undecided(self._guesses[0][1]) if self._guesses and preferred is None else None
+        if self._complaint is not None:
+            self.errors.append(self._complaint)
+        return weight
+
+    def _correct_guesses(self, source: str) -> None:
+        guesses, self._guesses = self._guesses, []
+        for reference, key, assumed in guesses:
+            layer = reference()
+            if layer is None:
+                continue
+            old = _layout(layer, source)
+            if old != assumed:
+                with torch.no_grad():
+                    saved = _converted(layer, layer.weight, layer._layout, assumed).clone()
+                    layer.weight.copy_(_converted(layer, saved, old, layer._layout))
+            if self._evidence.depends_on_source(layer):
+                self._guesses.append((reference, key, old))
+
+
+_latest = threading.local()
+
+
+def convert_on_load(layer: SparseConvolution, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> None:
+    """Puts the layer's entry of `state_dict` in the layer's own layout."""
+    key = prefix + "weight"
+    if key in state_dict and layer._parameters.get("weight") is not None:
+        if not hasattr(_latest, "load") or _latest.load.errors is not errors:
+            _latest.load = _Load(errors)
+        state_dict[key] = _latest.load.convert(layer, key, state_dict[key])

@@ -1,0 +1,129 @@
+"""The values of `indice_dict`: a rulebook, with the attributes that spconv 2.x gives it made on demand."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from spconv._native import _C
+from spconv.core import ConvAlgo
+from spconv.pytorch._pairs import pairs_of
+from spconv.pytorch._sites import SiteSet
+from spconv.pytorch._window import Window
+from torch import Tensor
+
+Sizes = tuple[list[int], ...]  # the layer's kernel_size, stride, padding and dilation
+
+
+class Entry:
+    """What a layer stores under its `indice_key`. Its tensors are copies: editing them changes no later layer."""
+
+    _input_recipe: tuple[Tensor, list[int], int]
+
+    def __init__(self, window: Window, sizes: Sizes, algo: ConvAlgo) -> None:
+        self._window = window
+        self._sizes = sizes
+        self.algo = algo
+
+    # A layer assigns the next three. They are computed only in an entry that was pickled or moved to another device.
+
+    @cached_property
+    def _input(self) -> SiteSet:
+        return SiteSet.of(*self.__dict__.pop("_input_recipe"))
+
+    @cached_property
+    def _output(self) -> SiteSet:
+        return self._input.rulebook(self._window)[1]
+
+    @cached_property
+    def _rulebook(self) -> _C.Rulebook:
+        output = self._output
+        return output.rulebook(self._window)[0] if self.is_subm else output.origin
+
+    def _recipe(self) -> tuple[Tensor, list[int], int]:
+        if "_input_recipe" in self.__dict__:
+            return self._input_recipe
+        return self._input.native.indices(), self._input.shape, self._input.batch_size
+
+    def _to(self, device: torch.device) -> Entry:
+        indices, shape, batch_size = self._recipe()
+        moved = type(self)(self._window, self._sizes, self.algo)
+        moved._input_recipe = indices.to(device), shape, batch_size
+        return moved
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._window, self._sizes, self.algo), {"_input_recipe": self._recipe()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Entry:
+        twin = type(self)(self._window, self._sizes, self.algo)
+        twin._input, twin._output, twin._rulebook = self._input, self._output, self._rulebook
+        return twin
+
+    @property
+    def is_subm(self) -> bool:
+        return self._window.is_submanifold
+
+    @property
+    def ksize(self) -> list[int]:
+        return list(self._sizes[0])
+
+    @property
+    def stride(self) -> list[int]:
+        return list(self._sizes[1])
+
+    @property
+    def padding(self) -> list[int]:
+        return list(self._sizes[2])
+
+    @property
+    def dilation(self) -> list[int]:
+        return list(self._sizes[3])
+
+    @property
+    def spatial_shape(self) -> list[int]:
+        return list(self._input.shape)
+
+    @property
+    def out_spatial_shape(self) -> list[int]:
+        return list(self._output.shape)
+
+    @cached_property
+    def indices(self) -> Tensor:
+        return self._input.native.indices()
+
+    @cached_property
+    def out_indices(self) -> Tensor:
+        return self._output.native.indices()
+
+    @cached_property
+    def pair_fwd(self) -> Tensor:
+        """int32 [taps, output rows]: the input row, or -1."""
+        return self._rulebook.table()
+
+    @cached_property
+    def pair_bwd(self) -> Tensor:
+        """int32 [taps, input rows]: the output row, or -1."""
+        return self._rulebook.reverse_table()
+
+    @cached_property
+    def _pairs(self) -> tuple[Tensor, Tensor]:
+        return pairs_of(self._rulebook.table(), self._input.rows)
+
+    @property
+    def indice_pairs(self) -> Tensor:
+        """int32 [2, taps, input rows]: input rows, then output rows, packed to the left and padded with -1."""
+        return self._pairs[0]
+
+    @property
+    def indice_pair_num(self) -> Tensor:
+        """int32 [taps]: the number of pairs."""
+        return self._pairs[1]
+
+
+class IndiceData(Entry):
+    """The entry of a layer whose algo is `ConvAlgo.Native`."""
+
+
+class ImplicitGemmIndiceData(Entry):
+    """The entry of any other layer."""

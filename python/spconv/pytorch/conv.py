@@ -1,0 +1,383 @@
+"""Sparse convolutions: submanifold, regular, transposed and inverse, in 1 to 4 dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from spconv import constants
+from spconv._native import _C
+from spconv.core import Activation, ConvAlgo
+from spconv.pytorch._checkpoint import convert_on_load, weight_shape
+from spconv.pytorch._layer import Plan, WindowedLayer
+from spconv.pytorch._norm import native_arguments, normalize
+from spconv.pytorch._window import Size
+from spconv.pytorch.core import SparseConvTensor
+from torch import Tensor, nn
+
+_NATIVE = ConvAlgo.Native
+_NO_ACTIVATION = Activation.None_
+
+
+class SparseConvolution(WindowedLayer):
+    """Every kind of sparse convolution. The subclasses fix the kind and the number of axes.
+
+    `weight` is [out_channels, *kernel_size, in_channels / groups], and no kind flips the kernel. A pointwise layer
+    without groups reads that memory as an [in_channels, out_channels] matrix, as every spconv release does.
+
+    Args:
+        indice_key: names the rulebook, for an inverse convolution or another submanifold layer to use.
+        algo: `ConvAlgo.Native` selects gather, GEMM, scatter-add. The default is fused implicit GEMM.
+        record_voxel_count: keeps the largest number of output rows in the buffer `max_num_voxels_during_training`.
+        act_type: an activation applied last. `act_alpha` is the slope of a leaky ReLU.
+
+    `fp32_accum`, `act_beta` and `large_kernel_fast_algo` change nothing: sums are always in fp32 or better, and large
+    kernels always take the fused path.
+    """
+
+    _layout: ClassVar[str] = "KRSC"
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: Size = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        act_type: Any = Activation.None_,
+        act_alpha: float = 0,
+        act_beta: float = 0,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if min(in_channels, out_channels, groups) < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"in_channels {in_channels} and out_channels {out_channels} must be positive multiples of "
+                f"groups {groups}"
+            )
+        super().__init__(
+            ndim,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            indice_key,
+            algo,
+            record_voxel_count,
+            name,
+            output_padding=output_padding,
+            subm=subm,
+            transposed=transposed,
+            inverse=inverse,
+            groups=groups,
+            device=device,
+        )
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.conv1x1 = self._current_plan().is_pointwise
+        self.fp32_accum = fp32_accum
+        self.act_type = act_type
+        self.act_alpha = act_alpha
+        self.act_beta = act_beta
+        self.large_kernel_fast_algo = large_kernel_fast_algo
+        self.weight = nn.Parameter(torch.empty(weight_shape(self, self._layout), device=device, dtype=dtype))
+        self.register_parameter(
+            "bias", nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.in_channels // self.groups * math.prod(self.kernel_size))
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def extra_repr(self) -> str:
+        groups = f", groups={self.groups}" if self.groups != 1 else ""
+        bias = ", bias=False" if self.bias is None else ""
+        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{groups}{bias}"
+
+    def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        """`add_input`'s features are added to the result, row by row, before the activation."""
+        return self._forward(input, add_input, None, False)
+
+    _fusable_forward = forward
+
+    def _forward(
+        self, x: SparseConvTensor, add_input: SparseConvTensor | None, norm: nn.BatchNorm1d | None, relu: bool
+    ) -> SparseConvTensor:
+        plan = self._plan_for(x)
+        features = x._features
+        weight: Any
+        try:  # nn.Module's attribute lookup costs a microsecond
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # parametrized, or replicated
+            weight, bias = self.weight, self.bias
+
+        # A pointwise layer stores no rulebook, so the inverse of one finds none.
+        if plan.is_pointwise and not (self.inverse and x.find_indice_pair(self.indice_key) is not None):
+            coordinates, sites = x._sites()
+            sites.native.validate()
+            out = self._output_like(x)
+            out._coordinates = coordinates
+            features = self._pointwise(features, weight, bias)
+        else:
+            out, rulebook = self._route(x, plan)
+            if plan.reads_weight_as_matrix or self._layout != "KRSC":
+                weight = self._native_weight(x, weight, plan)
+            inverse = self.inverse
+            gather, tf32 = (x.force_algo or self._algo_used()) is _NATIVE, constants.SPCONV_ALLOW_TF32
+            if self.groups != 1:
+                features = self._convolve_groups(features, weight, bias, rulebook, gather)
+            else:
+                if norm is not None and self.act_type is _NO_ACTIVATION:
+                    arguments = native_arguments(norm, relu, rulebook.input_rows if inverse else rulebook.output_rows)
+                    if arguments is not None:
+                        out._features = _C.conv_norm(
+                            features, weight, bias, rulebook, inverse, gather, tf32, *arguments
+                        )
+                        return out
+                features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32)
+
+        if add_input is not None:
+            if add_input._features.shape != features.shape:
+                raise ValueError(f"add_input is {list(add_input._features.shape)}, the result {list(features.shape)}")
+            features = features + add_input._features
+        if self.act_type is not _NO_ACTIVATION:
+            features = self._activate(features)
+        out._features = features if norm is None else normalize(features, norm, relu)
+        return out
+
+    def _output_like(self, x: SparseConvTensor) -> SparseConvTensor:
+        return x.replace_feature(x._features)
+
+    def _native_weight(self, x: SparseConvTensor, weight: Tensor, plan: Plan) -> Tensor:
+        """[out, taps, in], from a weight whose memory is [taps, in, out]."""
+        return weight.reshape(-1, self.in_channels // self.groups, self.out_channels).permute(2, 0, 1)
+
+    def _pointwise(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        try:
+            if self.groups == 1:
+                matrix = weight.reshape(self.in_channels, self.out_channels)
+                return torch.mm(features, matrix) if bias is None else torch.addmm(bias, features, matrix)
+            matrix = weight.flatten(1) if self._layout == "KRSC" else weight.flatten(0, -2).t()
+            return torch.cat([nn.functional.linear(*group) for group in self._groups(features, matrix, bias)], 1)
+        except RuntimeError:
+            self._check_channels(features)
+            if features.device != weight.device:
+                raise ValueError(f"features are on {features.device} but the weight is on {weight.device}") from None
+            if features.dtype != weight.dtype and not torch.is_autocast_enabled(features.device.type):
+                raise TypeError(f"features are {features.dtype} but the weight is {weight.dtype}") from None
+            raise
+
+    def _convolve_groups(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, rulebook: _C.Rulebook, gather: bool
+    ) -> Tensor:
+        groups, tf32 = self._groups(features, weight, bias), constants.SPCONV_ALLOW_TF32
+        return torch.cat([_C.conv(*group, rulebook, self.inverse, gather, tf32) for group in groups], 1)
+
+    def _groups(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        self._check_channels(features)
+        biases = [None] * self.groups if bias is None else bias.chunk(self.groups)
+        return zip(features.chunk(self.groups, 1), weight.chunk(self.groups), biases, strict=True)
+
+    def _check_channels(self, features: Tensor) -> None:
+        if features.dim() != 2 or features.shape[1] != self.in_channels:
+            raise ValueError(f"expected features [rows, {self.in_channels}], got {list(features.shape)}") from None
+
+    def _activate(self, features: Tensor) -> Tensor:
+        name = getattr(self.act_type, "name", self.act_type)
+        if name in (None, "None_"):
+            return features
+        if name == "ReLU":
+            return torch.relu(features)
+        if name == "Sigmoid":
+            return torch.sigmoid(features)
+        if name == "LeakyReLU":
+            return nn.functional.leaky_relu(features, self.act_alpha)
+        raise ValueError(f"act_type must be one of {', '.join(Activation.__members__)}; got {self.act_type!r}")
+
+    def _convert_on_load(self, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> None:
+        convert_on_load(self, state_dict, prefix, errors)
+
+
+class _SparseConv(SparseConvolution):
+    """out[o] += W[r] in[o * stride - padding + r * dilation], on every site that an input reaches."""
+
+    _ndim: ClassVar[int]
+    _transposed: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            self._ndim,
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups,
+            bias,
+            transposed=self._transposed,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            record_voxel_count=record_voxel_count,
+            large_kernel_fast_algo=large_kernel_fast_algo,
+            name=name,
+        )
+
+
+class _SparseConvTranspose(_SparseConv):
+    """out[i * stride - padding + r * dilation] += W[r] in[i], on every site reached."""
+
+    _transposed = True
+
+
+class _SubMConv(SparseConvolution):
+    """out[o] += W[r] in[o + (r - kernel_size // 2) * dilation], on the input's rows. Ignores stride and padding."""
+
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        options: dict[str, Any] = {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum, "name": name}
+        sizes = kernel_size, stride, padding, dilation
+        super().__init__(self._ndim, in_channels, out_channels, *sizes, groups, bias, subm=True, **options)
+        self.large_kernel_fast_algo = large_kernel_fast_algo
+
+
+class _SparseInverseConv(SparseConvolution):
+    """The pairs of the layer that stored `indice_key`, reversed: the output lies on that layer's input rows."""
+
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        indice_key: Hashable,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        options: dict[str, Any] = {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum, "name": name}
+        super().__init__(self._ndim, in_channels, out_channels, kernel_size, bias=bias, inverse=True, **options)
+        self.large_kernel_fast_algo = large_kernel_fast_algo
+
+
+class SubMConv1d(_SubMConv):
+    _ndim = 1
+
+
+class SubMConv2d(_SubMConv):
+    _ndim = 2
+
+
+class SubMConv3d(_SubMConv):
+    _ndim = 3
+
+
+class SubMConv4d(_SubMConv):
+    _ndim = 4
+
+
+class SparseConv1d(_SparseConv):
+    _ndim = 1
+
+
+class SparseConv2d(_SparseConv):
+    _ndim = 2
+
+
+class SparseConv3d(_SparseConv):
+    _ndim = 3
+
+
+class SparseConv4d(_SparseConv):
+    _ndim = 4
+
+
+class SparseConvTranspose1d(_SparseConvTranspose):
+    _ndim = 1
+
+
+class SparseConvTranspose2d(_SparseConvTranspose):
+    _ndim = 2
+
+
+class SparseConvTranspose3d(_SparseConvTranspose):
+    _ndim = 3
+
+
+class SparseConvTranspose4d(_SparseConvTranspose):
+    _ndim = 4
+
+
+class SparseInverseConv1d(_SparseInverseConv):
+    _ndim = 1
+
+
+class SparseInverseConv2d(_SparseInverseConv):
+    _ndim = 2
+
+
+class SparseInverseConv3d(_SparseInverseConv):
+    _ndim = 3
+
+
+class SparseInverseConv4d(_SparseInverseConv):
+    _ndim = 4

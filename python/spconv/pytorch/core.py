@@ -1,0 +1,277 @@
+"""The sparse tensor."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from spconv._native import _C
+from spconv.core import ConvAlgo
+from spconv.pytorch._entries import Entry, ImplicitGemmIndiceData, IndiceData
+from spconv.pytorch._sites import Coordinates, SiteSet
+from spconv.pytorch._window import expand_nd
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+__all__ = ["ConvAlgo", "ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
+
+_tracing_state = torch._C._get_tracing_state
+
+
+def _tracing_error() -> RuntimeError:
+    return RuntimeError(
+        "sparse layers cannot be recorded by torch.jit.trace or the ONNX exporter built on it: the trace would freeze "
+        "the example's coordinates. Use torch.compile"
+    )
+
+
+def _check_indices(indices: Tensor) -> None:
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"indices must be an int32 or int64 tensor, got {type(indices).__name__}")
+    if indices.dtype is not torch.int32 and indices.dtype is not torch.int64:
+        raise TypeError(f"indices must be int32 or int64, got {indices.dtype}")
+    if indices.dim() != 2:
+        raise ValueError(f"indices must be [rows, 1 + ndim], got {list(indices.shape)}")
+
+
+def _integers(values: Iterable[Any]) -> list[int]:
+    return [int(v) for v in (values.tolist() if isinstance(values, Tensor) else values)]
+
+
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor:
+    """Zeros of the given shape with `updates` written at `indices` [..., n], which address the first n axes."""
+    out = updates.new_zeros(tuple(shape))
+    axes = indices.shape[-1]
+    out[indices.reshape(-1, axes).long().unbind(1)] = updates.reshape(indices.shape[:-1].numel(), *out.shape[axes:])
+    return out
+
+
+class SparseConvTensor:
+    """Features on the active sites of a batch of grids.
+
+    Args:
+        features: [rows, channels].
+        indices: int32 or int64 [rows, 1 + ndim]: the sample, then the axes of `spatial_shape`. Rows may come in any
+            order. A coordinate outside the grid is an error, raised by the first layer that meets it.
+        spatial_shape: the size of each of 1 to 4 axes.
+        batch_size: the number of samples.
+        indice_dict: rulebooks by `indice_key`, from a tensor that this one continues.
+        force_algo: overrides the `algo` of the layers that this tensor and its descendants pass through.
+
+    The other arguments are carried along for code written against spconv 2.x, and change nothing.
+    """
+
+    # Rarely set, so they stay out of the instance, which every layer copies.
+    grid: Tensor | None = None
+    voxel_num: Tensor | None = None
+    benchmark: bool = False
+    force_algo: ConvAlgo | None = None
+    thrust_allocator: Any = None
+    int8_scale: Any = None
+    _timer: Any = None
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Iterable[int],
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Any, Any] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: ConvAlgo | None = None,
+    ) -> None:
+        if not isinstance(features, Tensor):
+            raise TypeError(f"features must be a tensor, got {type(features).__name__}")
+        if features.dim() != 2:
+            raise ValueError(f"features must be [rows, channels], got {list(features.shape)}")
+        _check_indices(indices)
+        shape = _integers(spatial_shape)
+        if indices.shape[1] != 1 + len(shape):
+            raise ValueError(
+                f"indices must be [rows, {1 + len(shape)}] for spatial_shape {shape}, got {list(indices.shape)}"
+            )
+        self._features = features
+        self._coordinates = Coordinates(indices)
+        self._shape = shape
+        self.batch_size = int(batch_size)
+        if self.batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, got {self.batch_size}")
+        self.indice_dict: dict[Any, Any] = {} if indice_dict is None else indice_dict
+        if grid is not None:
+            self.grid = grid
+        if voxel_num is not None:
+            self.voxel_num = voxel_num
+        if benchmark:
+            self.benchmark = benchmark
+        if force_algo is not None:
+            self.force_algo = force_algo
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> Self:
+        """The sites of a channels-last [batch, *spatial, channels] tensor at which any channel is not zero."""
+        if x.dim() < 3:
+            raise ValueError(f"expected [batch, *spatial, channels], got {list(x.shape)}")
+        indices = (x != 0).any(-1).nonzero()
+        return cls(x[indices.unbind(1)], indices.int().contiguous(), x.shape[1:-1], len(x))
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, features: Tensor) -> None:
+        raise ValueError("features cannot be assigned in the 2.x API; use x = x.replace_feature(features)")
+
+    @property
+    def indices(self) -> Tensor:
+        return self._coordinates.tensor()
+
+    @indices.setter
+    def indices(self, indices: Tensor) -> None:
+        _check_indices(indices)
+        self._coordinates = Coordinates(indices)
+
+    @property
+    def spatial_shape(self) -> list[int]:
+        return self._shape
+
+    @spatial_shape.setter
+    def spatial_shape(self, spatial_shape: Iterable[int]) -> None:
+        self._shape = _integers(spatial_shape)
+
+    @property
+    def spatial_size(self) -> int:
+        """The number of cells in one sample."""
+        return torch.Size(self._shape).numel()
+
+    @cached_property
+    def benchmark_record(self) -> dict[str, Any]:
+        return {}
+
+    def find_indice_pair(self, key: Hashable) -> Any:
+        """The entry stored under an `indice_key`, or None."""
+        return None if key is None else self.indice_dict.get(key)
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """A contiguous [batch, channels, *spatial] or [batch, *spatial, channels] tensor, zero at inactive sites."""
+        if _tracing_state():
+            raise _tracing_error()
+        return _C.dense(self._features, self._sites()[1].native, channels_first)
+
+    def replace_feature(self, feature: Tensor) -> Self:
+        """A new tensor with these features, and the same `indices` and `indice_dict` objects."""
+        out = object.__new__(type(self))
+        state = self.__dict__.copy()
+        state["_features"] = feature
+        state["_shape"] = self._shape[:]
+        out.__dict__ = state
+        return out
+
+    def shadow_copy(self) -> Self:
+        """A new tensor with the same `features`, `indices` and `indice_dict` objects."""
+        return self.replace_feature(self._features)
+
+    def clone(self) -> Self:
+        """A copy that shares nothing editable. Gradients flow back to this tensor."""
+        out = self.replace_feature(self._features.clone())
+        out._coordinates = self._coordinates.clone()
+        out.indice_dict = self.indice_dict.copy()
+        return out
+
+    def detach(self) -> Self:
+        return self.replace_feature(self._features.detach())
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Takes the arguments of `Tensor.to`. The dtype applies to the features; sites and rulebooks follow them."""
+        out = self.replace_feature(self._features.to(*args, **kwargs))
+        device = out._features.device
+        if device != self._features.device:
+            out.indices = self.indices.to(device)
+            out.indice_dict = {k: v._to(device) if isinstance(v, Entry) else v for k, v in self.indice_dict.items()}
+        return out
+
+    def select_by_index(self, valid_indices: Tensor) -> Self:
+        """The rows that an index tensor or a mask picks. Rulebooks are left behind, since they describe other rows."""
+        out = self.replace_feature(self._features[valid_indices])
+        out.indices = self.indices[valid_indices]
+        out.indice_dict = {}
+        return out
+
+    def minus(self) -> Self:
+        return self.replace_feature(-self._features)
+
+    def __add__(self, other: SparseConvTensor | Tensor | float) -> Self:
+        return self.replace_feature(self._features + self._addend(other))
+
+    __radd__ = __add__
+
+    def __iadd__(self, other: SparseConvTensor | Tensor | float) -> Self:
+        # Not in place: other sparse tensors, and autograd, may hold the same features.
+        self._features = self._features + self._addend(other)
+        return self
+
+    def __copy__(self) -> Self:
+        return self.shadow_copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        out = memo[id(self)] = object.__new__(type(self))
+        state = self.__dict__.copy()
+        out._coordinates = state.pop("_coordinates").clone()
+        if not self._features.is_leaf:  # which PyTorch would refuse to copy
+            out._features = state.pop("_features").detach().clone().requires_grad_()
+        out.__dict__.update({name: copy.deepcopy(value, memo) for name, value in state.items()})
+        return out
+
+    def __repr__(self) -> str:
+        features = self._features
+        return (
+            f"SparseConvTensor(features={list(features.shape)}, spatial_shape={self._shape}, "
+            f"batch_size={self.batch_size}, dtype={features.dtype}, device={features.device})"
+        )
+
+    def _sites(self) -> tuple[Coordinates, SiteSet]:
+        """The sites as they are now, and the coordinates that an output on the same sites should carry."""
+        coordinates = self._coordinates
+        sites = coordinates.unedited_sites()
+        if sites is None or sites.shape != self._shape or sites.batch_size != self.batch_size:
+            device = coordinates.tensor().device
+            if device != self._features.device:
+                raise ValueError(f"features are on {self._features.device} but indices are on {device}")
+            coordinates, sites = coordinates.snapshot(self._shape, int(self.batch_size))
+        if self._features.shape[0] != sites.rows:
+            raise ValueError(f"features have {self._features.shape[0]} rows but indices have {sites.rows}")
+        return coordinates, sites
+
+    def _move_to(self, sites: SiteSet) -> None:
+        self._coordinates = Coordinates(None, sites)
+        self._shape = sites.shape[:]
+
+    def _has_sites_of(self, other: SparseConvTensor) -> bool:
+        """True if both have the same sites in the same order. Waits for the device only if their origins differ."""
+        if self._shape != other._shape or self.batch_size != other.batch_size:
+            return False
+        if self._coordinates is other._coordinates:
+            return True
+        sites = self._coordinates.unedited_sites()
+        if sites is not None and sites is other._coordinates.unedited_sites():
+            return True
+        return torch.equal(self.indices, other.indices.to(self.indices))
+
+    def _addend(self, other: SparseConvTensor | Tensor | float) -> Tensor | float:
+        if not isinstance(other, SparseConvTensor):
+            return other
+        if not self._has_sites_of(other):
+            raise ValueError(
+                f"+ needs the same sites in the same order, and those of {self} and {other} differ; "
+                "spconv.pytorch.functional.sparse_add takes any"
+            )
+        return other._features

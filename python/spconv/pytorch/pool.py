@@ -1,0 +1,132 @@
+"""Pooling over windows, and over whole samples."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import ClassVar
+
+import torch
+from spconv._native import _C
+from spconv.core import ConvAlgo
+from spconv.pytorch._layer import WindowedLayer
+from spconv.pytorch._window import Size
+from spconv.pytorch.core import SparseConvTensor, _tracing_error, _tracing_state
+from spconv.pytorch.modules import SparseModule
+from torch import Tensor
+
+
+class _SparseMaxPool(WindowedLayer):
+    """The maximum over each window that holds an input. `stride` defaults to `kernel_size`.
+
+    As in every spconv release the maximum starts from 0, unless `floor_at_zero` is False. Every input that equals the
+    output gets the whole gradient.
+    """
+
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+        *,
+        floor_at_zero: bool = True,
+    ) -> None:
+        sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
+        super().__init__(self._ndim, *sizes, indice_key, algo, record_voxel_count, name)
+        self.floor_at_zero = floor_at_zero
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        out, rulebook = self._route(input, self._plan_for(input))
+        out._features = _C.max_pool(input._features, rulebook, self.floor_at_zero)
+        return out
+
+
+class _SparseAvgPool(WindowedLayer):
+    """The mean of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
+
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
+        super().__init__(self._ndim, *sizes, indice_key, algo, record_voxel_count, name)
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        out, rulebook = self._route(input, self._plan_for(input))
+        out._features = _C.avg_pool(input._features, rulebook)
+        return out
+
+
+def _samples(x: SparseConvTensor) -> tuple[Tensor, ...]:
+    """The features of each sample, with one row for each site."""
+    if not isinstance(x, SparseConvTensor):
+        raise TypeError(f"global pooling takes a SparseConvTensor, got {type(x).__name__}")
+    if _tracing_state():
+        raise _tracing_error()
+    sites = x._sites()[1]
+    rows, indices = sites.distinct()
+    counts = torch.bincount(indices[:, 0], minlength=sites.batch_size)
+    return x._features.index_select(0, rows).split_with_sizes(counts.tolist())
+
+
+class SparseGlobalMaxPool(SparseModule):
+    """The maximum over each sample's sites, as a plain [batch, channels] tensor; 0 for a sample without any."""
+
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        return torch.stack(
+            [rows.max(0).values if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)]
+        )
+
+
+class SparseGlobalAvgPool(SparseModule):
+    """The mean over each sample's sites, as a plain [batch, channels] tensor; 0 for a sample without any."""
+
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        return torch.stack([rows.mean(0) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)])
+
+
+class SparseMaxPool1d(_SparseMaxPool):
+    _ndim = 1
+
+
+class SparseMaxPool2d(_SparseMaxPool):
+    _ndim = 2
+
+
+class SparseMaxPool3d(_SparseMaxPool):
+    _ndim = 3
+
+
+class SparseMaxPool4d(_SparseMaxPool):
+    _ndim = 4
+
+
+class SparseAvgPool1d(_SparseAvgPool):
+    _ndim = 1
+
+
+class SparseAvgPool2d(_SparseAvgPool):
+    _ndim = 2
+
+
+class SparseAvgPool3d(_SparseAvgPool):
+    _ndim = 3
+
+
+class SparseAvgPool4d(_SparseAvgPool):
+    _ndim = 4
