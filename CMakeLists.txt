@@ -34,3 +34,26 @@ if(SPCONV_CUDA)
   string(REPLACE ";" " " targets "${CMAKE_CUDA_ARCHITECTURES}")
   set_property(SOURCE cuda/runtime/launch.cpp PROPERTY COMPILE_DEFINITIONS SPCONV_TARGETS="${targets}")
 endif()
+
+if(SPCONV_PYTHON)
+  # TorchConfig.cmake is not used: it replaces the CUDA architectures and asks for libraries that are not needed here.
+  set(SPCONV_TORCH_DIR "" CACHE PATH "The folder of the torch package")
+  set(SPCONV_TORCH_CXX11_ABI 1 CACHE STRING "torch.compiled_with_cxx11_abi(), as 0 or 1")
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+  file(GLOB torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
+  Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
+  target_include_directories(_C SYSTEM PRIVATE ${SPCONV_TORCH_DIR}/include
+                                               ${SPCONV_TORCH_DIR}/include/torch/csrc/api/include)
+  target_compile_definitions(spconv PUBLIC _GLIBCXX_USE_CXX11_ABI=${SPCONV_TORCH_CXX11_ABI})
+  target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS)
+  target_compile_options(_C PRIVATE -O2)
+  target_link_directories(_C PRIVATE ${SPCONV_TORCH_DIR}/lib)
+  target_link_libraries(_C PRIVATE spconv OpenMP::OpenMP_CXX c10 torch_cpu torch_python)
+  if(SPCONV_CUDA)
+    target_link_libraries(_C PRIVATE c10_cuda torch_cuda)
+  endif()
+  # Importing torch loads every library that the module needs, so it carries no path to the build's.
+  set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+endif()

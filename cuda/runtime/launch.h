@@ -11,12 +11,19 @@ namespace spconv::cuda {
 void check(cudaError_t status);
 
 struct Device {
-  int capability;  // 90 for 9.0
+  int capability;  // 90 for 9.0; that of the code the device runs, where that is lower than its own
+  bool has_wgmma;
   int multiprocessors;
   int shared_bytes;  // the most that one block can have
 };
 
 const Device& device_of(const Context& context);
+
+// Throws if the stream is being captured into a graph, where waiting for a result would never end.
+void require_not_capturing(const Context& context);
+
+// A kernel that does nothing, compiled for the same targets as all the others.
+const void* probe_kernel();
 
 struct Shape {
   int64_t blocks;

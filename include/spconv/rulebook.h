@@ -16,7 +16,9 @@ class Table {
  public:
   static constexpr int kRowAlignment = 256;
   static constexpr int kMaskRows = 64;
-  static constexpr int64_t pitch_for(int64_t rows) { return (rows + kRowAlignment - 1) / kRowAlignment * kRowAlignment; }
+  static constexpr int64_t pitch_for(int64_t rows) {
+    return (rows + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
+  }
 
   // The entries without holes. Tap t has counts[t] pairs, from t * pitch() on, in ascending order of row.
   struct Pairs {

@@ -11,6 +11,7 @@ namespace spconv {
 enum class IndexType { kInt32, kInt64 };
 
 namespace detail {
+struct IndexLayout;
 struct Node;
 struct SiteIndex;
 class Report;
@@ -36,7 +37,12 @@ class Sites {
 
  private:
   friend class RulebookBuilder;
-  Sites() = default;
+
+  // The sites that `input` reaches. Their count and coordinates are left to the RulebookBuilder.
+  Sites(const Context& context, const Sites& input, const Geometry& geometry);
+
+  // Each of `rows` rows brings at most `leaves_per_row` leaves.
+  detail::IndexLayout allocate_index(const Context& context, int64_t rows, int64_t leaves_per_row);
 
   Grid grid_;
   int64_t rows_ = 0;
@@ -44,8 +50,8 @@ class Sites {
   int depth_ = 0;
   Buffer<int32_t> coordinates_;
   Buffer<detail::Node> nodes_;
-  Buffer<int32_t> row_of_rank_;             // absent when the rows are distinct and ascending by construction
-  std::shared_ptr<detail::Report> report_;  // likewise
+  Buffer<int32_t> row_of_rank_;  // absent when the rows are distinct and ascending by construction
+  std::shared_ptr<detail::Report> report_;
 };
 
 }  // namespace spconv

@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kForEachThreads) for_each_cell_kernel(int64_t 
 }
 
 template <class Body>
-__global__ void __launch_bounds__(kForEachThreads) for_each_layer_kernel(int64_t rows, unsigned layers, const Body body) {
+__global__ void __launch_bounds__(kForEachThreads)
+    for_each_layer_kernel(int64_t rows, unsigned layers, const Body body) {
   const int64_t row = int64_t{blockIdx.x / layers} * kForEachThreads + threadIdx.x;
   if (row < rows) body(row, static_cast<int>(blockIdx.x % layers));
 }
@@ -43,7 +44,8 @@ void for_each(const Context& context, int64_t count, const Body& body) {
   if (count == 0) return;
 #ifdef __CUDACC__
   if (context.is_cuda()) {
-    return cuda::launch(context, for_each_kernel<Body>, {ceil_div(count, kForEachThreads), kForEachThreads}, count, body);
+    return cuda::launch(context, for_each_kernel<Body>, {ceil_div(count, kForEachThreads), kForEachThreads}, count,
+                        body);
   }
 #endif
   context.parallel_for(count, kCpuGrain, [&](int64_t begin, int64_t end) {

@@ -12,8 +12,10 @@
 
 #ifdef __CUDA_ARCH__
 #define SPCONV_UNROLL _Pragma("unroll")
+#define SPCONV_ROLLED _Pragma("unroll 1")
 #else
 #define SPCONV_UNROLL
+#define SPCONV_ROLLED
 #endif
 
 namespace spconv::detail {

@@ -31,6 +31,9 @@ at::Device torch_device(int device);
 // Raises TypeError, calling the tensor `name`, unless it is fp16, bf16, fp32 or fp64.
 DType dtype_of(const at::Tensor& tensor, const char* name);
 
+// The dtype as Python prints it.
+std::string dtype_name(const at::Tensor& tensor);
+
 // The tensor, or a copy if it is not contiguous and aligned to 16 bytes.
 at::Tensor packed(const at::Tensor& tensor);
 

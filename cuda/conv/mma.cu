@@ -1,0 +1,172 @@
+// The general kernel: 16-bit and TF32 through mma.sync, exact fp32 through plain multiply-adds in the same layout.
+//
+// A block owns 128 rows. It walks the taps that any of them uses, 64 bytes of channels to a stage, gathering with
+// zero-filling asynchronous copies, and stores once.
+#include "conv/dispatch.cuh"
+#include "conv/epilogue.cuh"
+#include "conv/taps.cuh"
+#include "ptx/copy.cuh"
+#include "runtime/launch.h"
+
+namespace spconv::cuda {
+
+using detail::ceil_div;
+
+namespace {
+constexpr int kThreads = 256;
+constexpr int kRows = 128;
+constexpr int kStages = 4;
+constexpr int kPieces = 4;  // of 16 bytes, in a row of a stage
+
+// Swizzled, so that eight consecutive rows of one piece fall in different banks.
+__device__ __forceinline__ int piece_at(int row, int piece) { return row * kPieces + (piece ^ (row / 2 % kPieces)); }
+
+// sums += x[first_row...] weight[first_column...]^T over the first `pieces` of a stage. Columns follow the rows in it.
+template <Math kMath, int kRowTiles, int kTiles>
+__device__ __forceinline__ void multiply(float (&sums)[kRowTiles][kTiles][4], const float4* stage, int first_row,
+                                         int first_column, int pieces) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (kMath == Math::kFloat32) {
+#pragma unroll 1
+    for (int piece = 0; piece < pieces; ++piece) {
+      float4 x[kRowTiles][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kRowTiles; ++i) x[i / 2][i % 2] = stage[piece_at(first_row + 8 * i + lane / 4, piece)];
+#pragma unroll
+      for (int n = 0; n < 2 * kTiles; ++n) {
+        const float4 w = stage[piece_at(kRows + first_column + 8 * (n / 2) + 2 * (lane % 4) + n % 2, piece)];
+#pragma unroll
+        for (int i = 0; i < 2 * kRowTiles; ++i) {
+          const float4& v = x[i / 2][i % 2];
+          float& sum = sums[i / 2][n / 2][2 * (i % 2) + n % 2];
+          sum = fmaf(v.w, w.w, fmaf(v.z, w.z, fmaf(v.y, w.y, fmaf(v.x, w.x, sum))));
+        }
+      }
+    }
+  } else {
+    const auto load = [&](uint32_t(&fragment)[4], int row, int piece) {
+      load_matrices(fragment, shared_address(stage + piece_at(row, piece)));
+      if constexpr (kMath == Math::kTf32) {
+#pragma unroll
+        for (uint32_t& value : fragment) value = round_to_tf32(__uint_as_float(value));
+      }
+    };
+#pragma unroll
+    for (int piece = 0; piece < kPieces; piece += 2) {
+      uint32_t x[kRowTiles][4];
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) load(x[m], first_row + 16 * m + lane % 16, piece + lane / 16);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        uint32_t w[4];
+        load(w, kRows + first_column + 8 * (tile + lane / 16) + lane % 8, piece + lane / 8 % 2);
+#pragma unroll
+        for (int m = 0; m < kRowTiles; ++m) {
+          mma<Element<kMath>>(sums[m][tile], x[m], w[0], w[1]);
+          mma<Element<kMath>>(sums[m][tile + 1], x[m], w[2], w[3]);
+        }
+      }
+    }
+  }
+}
+
+template <Math kMath, int kColumns>
+__global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ GatherGemm problem) {
+#if __CUDA_ARCH__ >= 800
+  using T = Element<kMath>;
+  constexpr int kColumnWarps = kColumns > 16 ? 2 : 1;
+  constexpr int kRowTiles = kColumnWarps;
+  constexpr int kTiles = kColumns / kColumnWarps / 8;
+  constexpr int kStageSize = (kRows + kColumns) * kPieces;
+  extern __shared__ float4 stages[];
+  __shared__ Affines<kColumns> affines;
+
+  const int column_tiles = ceil_div(problem.out_channels, kColumns);
+  const int first_position = blockIdx.x / column_tiles * kRows;
+  const int first_column = blockIdx.x % column_tiles * kColumns;
+  const int row_pieces = problem.in_channels / static_cast<int>(16 / sizeof(T));
+
+  // Loading runs kStages - 1 steps ahead of multiplying, and a tap's sources are fetched one tap ahead of that.
+  const int own_row = threadIdx.x / kPieces;
+  const int own_piece = threadIdx.x % kPieces;
+  TapWalk walk(mask_at<kRows / Table::kMaskRows>(problem, first_position));
+  int tap = -1;
+  int next_tap;
+  int2 sources;
+  int2 next_sources = {};
+  const auto fetch = [&] {
+    next_tap = walk.next(problem) ? walk.tap() : -1;
+    if (next_tap < 0) return;
+    next_sources =
+        __ldg(reinterpret_cast<const int2*>(problem.entries + next_tap * problem.pitch + first_position) + own_row);
+  };
+  int loaded_pieces = row_pieces;
+  int loaded_steps = 0;
+  const auto load = [&] {
+    if (loaded_pieces >= row_pieces && next_tap >= 0) {
+      tap = next_tap;
+      sources = next_sources;
+      loaded_pieces = 0;
+      fetch();
+    }
+    if (loaded_pieces < row_pieces) {
+      const float4* stage = stages + loaded_steps++ % kStages * kStageSize;
+      const int piece = loaded_pieces + own_piece;
+      const auto copy = [&](int row, const void* matrix, int64_t matrix_row, bool present) {
+        present = present && piece < row_pieces;
+        copy_async(shared_address(stage + piece_at(row, own_piece)),
+                   static_cast<const float4*>(matrix) + (present ? matrix_row * row_pieces + piece : 0), present);
+      };
+      copy(2 * own_row, problem.x, sources.x, sources.x >= 0);
+      copy(2 * own_row + 1, problem.x, sources.y, sources.y >= 0);
+#pragma unroll
+      for (int i = 0; i < ceil_div(kColumns, kThreads / kPieces); ++i) {
+        const int column = own_row + i * (kThreads / kPieces);
+        if (column >= kColumns) break;
+        copy(kRows + column, problem.weight, int64_t{first_column + column} * problem.taps + tap,
+             first_column + column < problem.out_channels);
+      }
+      loaded_pieces += kPieces;
+    }
+    commit_copies();
+  };
+
+  fetch();
+  affines.load(problem, first_column);
+#pragma unroll 1
+  for (int i = 0; i < kStages - 1; ++i) load();
+
+  const int warp_row = threadIdx.x / 32 / kColumnWarps * 16 * kRowTiles;
+  const int warp_column = threadIdx.x / 32 % kColumnWarps * 8 * kTiles;
+  float sums[kRowTiles][kTiles][4] = {};
+#pragma unroll 1
+  for (int step = 0, pieces_left = row_pieces; step < loaded_steps; ++step) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    load();
+    multiply<kMath>(sums, stages + step % kStages * kStageSize, warp_row, warp_column, min(pieces_left, kPieces));
+    pieces_left = pieces_left > kPieces ? pieces_left - kPieces : row_pieces;
+  }
+
+  __syncthreads();  // for the affines, had there been no step
+#pragma unroll
+  for (int m = 0; m < kRowTiles; ++m) {
+    const int position = first_position + warp_row + 16 * m + threadIdx.x % 32 / 4;
+    store_sums<T>(problem, sums[m], {row_at(problem, position), row_at(problem, position + 8)},
+                  first_column + warp_column, affines.of + warp_column);
+  }
+#endif
+}
+}  // namespace
+
+void run_mma(const Context& context, const GatherGemm& problem, Math math, int columns) {
+  void (*kernel)(GatherGemm) = nullptr;
+  with_math(math, [&](auto kMath) {
+    with_constant<16, 32, 64, 128>(
+        columns, [&](auto kColumns) { kernel = mma_kernel<decltype(kMath)::value, decltype(kColumns)::value>; });
+  });
+  const int64_t blocks = ceil_div(problem.positions(), kRows) * ceil_div(problem.out_channels, columns);
+  launch(context, kernel, {blocks, kThreads, kStages * (kRows + columns) * kPieces * 16}, problem);
+}
+
+}  // namespace spconv::cuda

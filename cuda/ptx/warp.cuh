@@ -1,0 +1,28 @@
+// Reductions across a whole warp.
+#pragma once
+
+#include <cstdint>
+
+namespace spconv::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+__device__ __forceinline__ int warp_sum(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+#endif
+}
+
+__device__ __forceinline__ uint32_t warp_or(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(kAllLanes, value);
+#else
+  for (int distance = 16; distance > 0; distance /= 2) value |= __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+#endif
+}
+
+}  // namespace spconv::cuda

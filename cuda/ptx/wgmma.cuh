@@ -1,0 +1,86 @@
+// Warpgroup matrix instructions (sm_90a). Each of the four warps holds 16 rows of the result, laid out as in mma.cuh.
+//
+// Operands are panels in shared memory: rows of 128 bytes, aligned to 1024, in which 16-byte piece p of row r sits at
+// p ^ (r % 8). A row runs along the reduction axis or, for a transposed operand, across it.
+#pragma once
+
+#include "ptx/mma.cuh"
+
+namespace spconv::cuda {
+
+constexpr int kPanelRowBytes = 128;
+constexpr int kPanelWidth = 64;  // 16-bit values in a row
+
+__device__ __forceinline__ uint32_t panel_offset(int row, int piece) {
+  return row * kPanelRowBytes + ((piece ^ (row % 8)) << 4);
+}
+
+// `panel_bytes` is the distance to the next panel, for a transposed operand wider than one.
+__device__ __forceinline__ uint64_t describe_panel(uint32_t address, uint32_t panel_bytes = 16) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kEightRows = uint64_t{8 * kPanelRowBytes / 16} << 32;
+  return kSwizzle128 | kEightRows | (panel_bytes / 16 << 16) | ((address & 0x3ffff) / 16);
+}
+
+__device__ __forceinline__ void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving uses of the sums across the asynchronous instructions that write them.
+template <int kTiles>
+__device__ __forceinline__ void pin(float (&sum)[kTiles][4]) {
+#pragma unroll
+  for (auto& tile : sum) asm volatile("" : "+f"(tile[0]), "+f"(tile[1]), "+f"(tile[2]), "+f"(tile[3])::"memory");
+}
+
+// The instruction names each of its registers. Operands 0 and 1 are the descriptors.
+#define SPCONV_NAMES_32 "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17"
+#define SPCONV_NAMES_64 \
+  SPCONV_NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
+#define SPCONV_NAMES_96 \
+  SPCONV_NAMES_64 ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49"
+#define SPCONV_NAMES_128 \
+  SPCONV_NAMES_96 ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65"
+#define SPCONV_NAMES_192                                                                 \
+  SPCONV_NAMES_128                                                                       \
+      ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81" \
+      ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
+#define SPCONV_NAMES_256                                                                               \
+  SPCONV_NAMES_192                                                                                     \
+      ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113" \
+      ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
+#define SPCONV_TILE(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
+#define SPCONV_TILES(i) SPCONV_TILE(i), SPCONV_TILE(i + 1), SPCONV_TILE(i + 2), SPCONV_TILE(i + 3)
+#define SPCONV_SUMS_32 SPCONV_TILES(0)
+#define SPCONV_SUMS_64 SPCONV_SUMS_32, SPCONV_TILES(4)
+#define SPCONV_SUMS_96 SPCONV_SUMS_64, SPCONV_TILES(8)
+#define SPCONV_SUMS_128 SPCONV_SUMS_96, SPCONV_TILES(12)
+#define SPCONV_SUMS_192 SPCONV_SUMS_128, SPCONV_TILES(16), SPCONV_TILES(20)
+#define SPCONV_SUMS_256 SPCONV_SUMS_192, SPCONV_TILES(24), SPCONV_TILES(28)
+#define SPCONV_WGMMA(n, type, transposes)                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" SPCONV_NAMES_##n \
+               "}, %0, %1, 1, 1, 1, " transposes ";"                                                 \
+               : "+l"(a), "+l"(b), SPCONV_SUMS_##n)
+#define SPCONV_DEFINE_WGMMA(n)                                                           \
+  template <class T, bool kTransposed>                                                   \
+  __device__ __forceinline__ void wgmma(float(&sum)[n / 8][4], uint64_t a, uint64_t b) { \
+    constexpr bool kHalf = std::is_same_v<T, Half>;                                      \
+    if constexpr (kHalf && kTransposed) SPCONV_WGMMA(n, "f16", "1, 1");                  \
+    if constexpr (kHalf && !kTransposed) SPCONV_WGMMA(n, "f16", "0, 0");                 \
+    if constexpr (!kHalf && kTransposed) SPCONV_WGMMA(n, "bf16", "1, 1");                \
+    if constexpr (!kHalf && !kTransposed) SPCONV_WGMMA(n, "bf16", "0, 0");               \
+  }
+
+// sum[64, n] += a[64, 16] b[16, n]
+SPCONV_DEFINE_WGMMA(32)
+SPCONV_DEFINE_WGMMA(64)
+SPCONV_DEFINE_WGMMA(96)
+SPCONV_DEFINE_WGMMA(128)
+SPCONV_DEFINE_WGMMA(192)
+SPCONV_DEFINE_WGMMA(256)
+
+}  // namespace spconv::cuda

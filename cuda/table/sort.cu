@@ -1,0 +1,270 @@
+// Orders a table's rows so that a tile of them uses few taps.
+//
+// A row's key is the Gray-code rank of its mask, with the rarest taps as the top bits. One cooperative launch makes
+// the keys and radix-sorts them: a library sort takes a dozen launches, which on one scan cost more than they save.
+// A second launch copies the entries, group by group, with the groups that use most taps first, so that kernels
+// balance their load by walking them in order.
+#include <cooperative_groups.h>
+
+#include <algorithm>
+#include <cub/block/block_scan.cuh>
+
+#include "cuda_entry.h"
+#include "portable/portable.h"
+#include "ptx/warp.cuh"
+#include "runtime/launch.h"
+#include "runtime/tune.h"
+
+namespace spconv::cuda {
+
+using namespace detail;
+
+namespace {
+constexpr int kDigitBits = 9;
+constexpr int kThreads = 1 << kDigitBits;  // one for each digit
+constexpr int kWarps = kThreads / 32;
+constexpr int kBatch = 4;  // loads that a lane has in flight
+constexpr int kGroup = Table::kRowAlignment;
+
+struct alignas(8) Item {
+  uint32_t key;
+  int32_t row;
+};
+
+struct Sorting {
+  const int32_t* entries;
+  int64_t rows, pitch;
+  int taps, taps_per_bit, bits;
+  int chunk_shift, chunk_bits, dropped_bits;
+  int passes;
+  int window;  // groups that compete for the first places
+  uint32_t* row_masks;
+  Item* items;  // [2, pitch]
+  int32_t* block_counts;
+  int32_t* group_costs;
+
+  __device__ Item* items_after(int pass) const { return items + (pass % 2) * pitch; }
+};
+
+// Calls visit(item, valid) for a warp's share of the items, 32 at a time and in order.
+template <class Visit>
+__device__ __forceinline__ void walk(const Item* items, int64_t begin, int64_t end, const Visit& visit) {
+  for (int64_t first = begin + threadIdx.x % 32; first - threadIdx.x % 32 < end; first += 32 * kBatch) {
+    Item batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = first + 32 * i < end ? items[first + 32 * i] : Item{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) visit(batch[i], first + 32 * i < end);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scan_storage;
+  __shared__ int counts[kWarps][kThreads];
+  __shared__ int bit_counts[32];
+  __shared__ int bit_places[32];
+
+  const auto grid = cooperative_groups::this_grid();
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const int64_t share = round_up(ceil_div(s.rows, gridDim.x * kWarps), 32);
+  const int64_t begin = (blockIdx.x * kWarps + warp) * share;
+  const int64_t end = min(s.rows, begin + share);
+
+  // Masks, and how often each bit is set.
+  if (warp == 0) bit_counts[lane] = 0;
+  __syncthreads();
+  int frequency = 0;
+  for (int64_t row = begin + lane; row - lane < end; row += 32) {
+    uint32_t mask = 0;
+    for (int within = 0; within < s.taps_per_bit; ++within) {
+      int32_t sources[32];
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit) {
+        const int tap = bit * s.taps_per_bit + within;
+        sources[bit] = tap < s.taps ? __ldg(s.entries + tap * s.pitch + row) : -1;
+      }
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit) mask |= (sources[bit] >= 0 ? 1U : 0U) << bit;
+    }
+    s.row_masks[row] = mask;
+#pragma unroll
+    for (int bit = 0; bit < 32; ++bit) {
+      const int set = __popc(__ballot_sync(kAllLanes, (mask >> bit) & 1));
+      if (lane == bit) frequency += set;
+    }
+  }
+  atomicAdd(&bit_counts[lane], frequency);
+  __syncthreads();
+  int32_t* block_frequencies = s.block_counts + gridDim.x * kThreads;
+  if (warp == 0) {
+    block_frequencies[blockIdx.x * 32 + lane] = bit_counts[lane];
+    bit_counts[lane] = 0;
+  }
+  grid.sync();
+
+  // Keys.
+  frequency = 0;
+  for (int block = warp; block < gridDim.x; block += kWarps) frequency += block_frequencies[block * 32 + lane];
+  atomicAdd(&bit_counts[lane], frequency);
+  __syncthreads();
+  if (warp == 0) {
+    int place = 0;
+    for (int other = 0; other < s.bits; ++other) {
+      place += bit_counts[other] > bit_counts[lane] || (bit_counts[other] == bit_counts[lane] && other < lane);
+    }
+    bit_places[lane] = place % 32;
+  }
+  __syncthreads();
+  for (int64_t row = begin + lane; row < end; row += 32) {
+    uint32_t key = 0;
+    for (uint32_t mask = s.row_masks[row]; mask != 0; mask &= mask - 1) key |= 1U << bit_places[__ffs(mask) - 1];
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) key ^= key >> distance;
+    key >>= s.dropped_bits;
+    if (s.chunk_bits > 0) key |= static_cast<uint32_t>(row >> s.chunk_shift) << (s.bits - s.dropped_bits);
+    s.items[row] = {key, static_cast<int32_t>(row)};
+  }
+
+  for (int pass = 0; pass < s.passes; ++pass) {
+    const Item* from = s.items_after(pass);
+    Item* to = s.items_after(pass + 1);
+    const auto digit_of = [&](const Item& item) { return (item.key >> (pass * kDigitBits)) % kThreads; };
+    for (int other = 0; other < kWarps; ++other) counts[other][threadIdx.x] = 0;
+    __syncthreads();
+    walk(from, begin, end, [&](const Item& item, bool valid) {
+      if (valid) atomicAdd(&counts[warp][digit_of(item)], 1);
+    });
+    __syncthreads();
+    int in_block = 0;
+    for (int other = 0; other < kWarps; ++other) in_block += counts[other][threadIdx.x];
+    s.block_counts[blockIdx.x * kThreads + threadIdx.x] = in_block;
+    grid.sync();
+
+    int before = 0;
+    int all = 0;
+#pragma unroll 16
+    for (int block = 0; block < gridDim.x; ++block) {
+      const int count = s.block_counts[block * kThreads + threadIdx.x];
+      before += block < blockIdx.x ? count : 0;
+      all += count;
+    }
+    int next;
+    Scan(scan_storage).ExclusiveSum(all, next);
+    next += before;
+    for (int other = 0; other < kWarps; ++other) {
+      const int count = counts[other][threadIdx.x];
+      counts[other][threadIdx.x] = next;
+      next += count;
+    }
+    __syncthreads();
+    walk(from, begin, end, [&](const Item& item, bool valid) {
+      const uint32_t digit = digit_of(item);
+      unsigned alike = __ballot_sync(kAllLanes, valid);
+#pragma unroll
+      for (int bit = 0; bit < kDigitBits; ++bit) {
+        const bool set = (digit >> bit) & 1;
+        const unsigned others = __ballot_sync(kAllLanes, set);
+        alike &= set ? others : ~others;
+      }
+      const int ahead = __popc(alike & ((1U << lane) - 1));
+      const int first = counts[warp][digit];
+      __syncwarp();
+      if (valid) {
+        to[first + ahead] = item;
+        if (ahead == 0) counts[warp][digit] = first + __popc(alike);
+      }
+      __syncwarp();
+    });
+    grid.sync();
+  }
+
+  const Item* sorted = s.items_after(s.passes);
+  for (int64_t group = blockIdx.x * kWarps + warp; group < s.pitch / kGroup; group += gridDim.x * kWarps) {
+    uint32_t mask = 0;
+#pragma unroll
+    for (int i = 0; i < kGroup / 32; ++i) {
+      const int64_t position = group * kGroup + 32 * i + lane;
+      if (position < s.rows) mask |= s.row_masks[sorted[position].row];
+    }
+    mask = warp_or(mask);
+    if (lane == 0) s.group_costs[group] = __popc(mask);
+  }
+}
+
+__global__ void __launch_bounds__(kGroup)
+    copy_groups_kernel(const Sorting s, int32_t* __restrict__ entries, int32_t* order, uint32_t* masks) {
+  __shared__ int warp_ahead[kGroup / 32];
+  __shared__ uint32_t warp_masks[kGroup / 32];
+  const int group = blockIdx.x;
+  const int64_t from = int64_t{group} * kGroup + threadIdx.x;
+  const int32_t row = from < s.rows ? s.items_after(s.passes)[from].row : static_cast<int32_t>(from);
+  const uint32_t mask = from < s.rows ? s.row_masks[row] : 0;
+
+  const int first_rival = group / s.window * s.window;
+  const int last_rival = min(first_rival + s.window, static_cast<int>(gridDim.x));
+  const int cost = s.group_costs[group];
+  int ahead = 0;
+  for (int rival = first_rival + threadIdx.x; rival < last_rival; rival += kGroup) {
+    ahead += s.group_costs[rival] + (rival < group ? 1 : 0) > cost;
+  }
+  ahead = warp_sum(ahead);
+  const uint32_t warp_mask = warp_or(mask);
+  if (threadIdx.x % 32 == 0) {
+    warp_ahead[threadIdx.x / 32] = ahead;
+    warp_masks[threadIdx.x / 32] = warp_mask;
+  }
+  __syncthreads();
+  int place = first_rival;
+  for (const int count : warp_ahead) place += count;
+
+  const int64_t to = int64_t{place} * kGroup + threadIdx.x;
+  order[to] = row;
+  static_assert(Table::kMaskRows == 64);
+  if (threadIdx.x % 64 == 0) masks[to / 64] = warp_masks[threadIdx.x / 32] | warp_masks[threadIdx.x / 32 + 1];
+  for (int within = 0; within < s.taps_per_bit; ++within) {
+    int32_t sources[32];
+#pragma unroll
+    for (int bit = 0; bit < 32; ++bit) {
+      const int tap = bit * s.taps_per_bit + within;
+      sources[bit] = ((mask >> bit) & 1) && tap < s.taps ? __ldg(s.entries + tap * s.pitch + row) : -1;
+    }
+#pragma unroll
+    for (int bit = 0; bit < 32; ++bit) {
+      const int tap = bit * s.taps_per_bit + within;
+      if (tap < s.taps) entries[tap * s.pitch + to] = sources[bit];
+    }
+  }
+}
+}  // namespace
+
+Table::Sorted make_sorted(const Context& context, const Table& table) {
+  const int64_t pitch = table.pitch();
+  const int64_t groups = pitch / kGroup;
+  const int64_t blocks =
+      std::min<int64_t>(ceil_div(table.rows(), tune("SORT_ROWS", 1024)), device_of(context).multiprocessors);
+  Table::Sorted sorted{{context, table.taps() * pitch}, {context, pitch}, {context, pitch / Table::kMaskRows}};
+  const Buffer<Item> items(context, 2 * pitch);
+  const Buffer<uint32_t> row_masks(context, pitch);
+  const Buffer<int32_t> counts(context, blocks * (kThreads + 32) + groups);
+
+  Sorting s{table.entries(context), table.rows(), pitch, table.taps(), table.taps_per_bit()};
+  s.bits = ceil_div(s.taps, s.taps_per_bit);
+  // Rows stay within their chunk, so that the sources which a wave of tiles gathers mostly fit in the L2 cache.
+  s.chunk_shift = tune("CHUNK", 19);
+  while ((table.rows() - 1) >> (s.chunk_shift + s.chunk_bits) != 0) ++s.chunk_bits;
+  s.dropped_bits = std::max(0, s.bits + s.chunk_bits - 32);
+  s.passes = ceil_div(s.bits - s.dropped_bits + s.chunk_bits, kDigitBits);
+  s.window = (1 << s.chunk_shift) / kGroup;
+  s.row_masks = row_masks.on(context);
+  s.items = items.on(context);
+  s.block_counts = counts.on(context);
+  s.group_costs = s.block_counts + blocks * (kThreads + 32);
+  launch(context, sort_rows_kernel, {blocks, kThreads, 0, true}, s);
+  launch(context, copy_groups_kernel, {groups, kGroup}, s, sorted.entries.on(context), sorted.order.on(context),
+         sorted.masks.on(context));
+  return sorted;
+}
+
+}  // namespace spconv::cuda

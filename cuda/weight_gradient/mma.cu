@@ -1,0 +1,213 @@
+// The general weight-gradient kernel. A block sums one square tile over its share of a tap's pairs, gathering both
+// operands. On small tiles the warps divide the pairs instead of the tile, and add their sums at the end.
+#include "conv/dispatch.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/mma.cuh"
+#include "runtime/launch.h"
+#include "weight_gradient/share.cuh"
+
+namespace spconv::cuda {
+
+using detail::ceil_div;
+
+namespace {
+constexpr int kThreads = 256;
+
+template <Math kMath, int kWidth>
+struct Layout {
+  using T = Element<kMath>;
+  static constexpr int kWarpRows = kWidth < 32 ? kWidth : 32;
+  static constexpr int kWarpColumns = kWidth < 64 ? kWidth : 64;
+  static constexpr int kTileWarps = kWidth / kWarpRows * (kWidth / kWarpColumns);
+  static constexpr int kPairWarps = kThreads / 32 / kTileWarps;
+  static constexpr int kWarpPairs = kWidth == 128 ? 64 / sizeof(T) : 32 / sizeof(T);
+  static constexpr int kChunk = kPairWarps * kWarpPairs;
+  static constexpr int kPitch = kWidth + 8;  // keeps both kinds of fragment load free of bank conflicts
+  static constexpr int kOperandSize = kChunk * kPitch;
+  static constexpr int kStages = kWidth == 32 ? 3 : 4;
+  static constexpr int kSharedBytes = kStages * 2 * kOperandSize * sizeof(T);
+  static_assert(kPairWarps * kWidth * kWidth * sizeof(float) <= kSharedBytes);
+};
+
+// sums += a^T b over 32 bytes' worth of pairs. Both are [pair, channel].
+template <Math kMath, int kPitch, int kRowTiles, int kTiles>
+__device__ __forceinline__ void multiply(float (&sums)[kRowTiles][kTiles][4], const Element<kMath>* a,
+                                         const Element<kMath>* b) {
+  const int lane = threadIdx.x % 32;
+  const int g = lane / 4;
+  const int t = lane % 4;
+  if constexpr (kMath == Math::kFloat32) {
+#pragma unroll 2
+    for (int pair = 0; pair < 8; ++pair) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const float2 right = *reinterpret_cast<const float2*>(b + pair * kPitch + 8 * tile + 2 * t);
+#pragma unroll
+        for (int i = 0; i < 2 * kRowTiles; ++i) {
+          const float left = a[pair * kPitch + 8 * i + g];
+          float* sum = &sums[i / 2][tile][2 * (i % 2)];
+          sum[0] = fmaf(left, right.x, sum[0]);
+          sum[1] = fmaf(left, right.y, sum[1]);
+        }
+      }
+    }
+  } else {
+    uint32_t left[kRowTiles][4];
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) {
+      if constexpr (kMath == Math::kTf32) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) left[m][i] = round_to_tf32(a[(t + i / 2 * 4) * kPitch + 16 * m + i % 2 * 8 + g]);
+      } else {
+        load_matrices_transposed(left[m],
+                                 shared_address(a + (lane / 16 * 8 + lane % 8) * kPitch + 16 * m + lane / 8 % 2 * 8));
+      }
+    }
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile += 2) {
+      uint32_t right[4];
+      if constexpr (kMath == Math::kTf32) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) right[i] = round_to_tf32(b[(t + i % 2 * 4) * kPitch + 8 * (tile + i / 2) + g]);
+      } else {
+        load_matrices_transposed(right, shared_address(b + lane % 16 * kPitch + 8 * (tile + lane / 16)));
+      }
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) {
+        mma<Element<kMath>>(sums[m][tile], left[m], right[0], right[1]);
+        mma<Element<kMath>>(sums[m][tile + 1], left[m], right[2], right[3]);
+      }
+    }
+  }
+}
+
+template <Math kMath, int kWidth>
+__global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kernel(const PairGemm problem) {
+#if __CUDA_ARCH__ >= 800
+  using L = Layout<kMath, kWidth>;
+  using T = typename L::T;
+  constexpr int kPieceWidth = 16 / sizeof(T);
+  constexpr int kRowPieces = kWidth / kPieceWidth;
+  constexpr int kOwnPairs = L::kChunk * kRowPieces / kThreads;
+  constexpr int kPrefetched = 4;  // chunks ahead
+  using Rows = detail::Pack<int32_t, kOwnPairs>;
+  extern __shared__ uint4 shared[];
+  T* stages = reinterpret_cast<T*>(shared);
+
+  const Place place(problem, kWidth, kWidth);
+  const Share share = find_share<L::kChunk>(problem, place.split);
+  if (share.chunks == 0) return;
+
+  const int own_pair = threadIdx.x / kRowPieces * kOwnPairs;
+  const int own_channel = threadIdx.x % kRowPieces * kPieceWidth;
+  const int64_t stride = int64_t{share.stride} * L::kChunk;
+  int64_t pair = share.tap * problem.pitch + int64_t{share.first} * L::kChunk + own_pair;
+  Rows y_rows = *reinterpret_cast<const Rows*>(problem.y_rows + pair);
+  Rows x_rows = *reinterpret_cast<const Rows*>(problem.x_rows + pair);
+
+  // Channels past the end are left as they are: they only reach sums that are not stored.
+  const auto gather = [&](T* operand, const void* matrix, const Rows& rows, int first_channel, int channels) {
+    if (first_channel + own_channel >= channels) return;
+#pragma unroll
+    for (int i = 0; i < kOwnPairs; ++i) {
+      copy_async(shared_address(operand + (own_pair + i) * L::kPitch + own_channel),
+                 static_cast<const T*>(matrix) + int64_t{rows.values[i]} * channels + first_channel + own_channel,
+                 rows.values[i] >= 0);
+    }
+  };
+  const auto load = [&](int chunk) {
+    if (chunk < share.chunks) {
+      T* stage = stages + chunk % L::kStages * 2 * L::kOperandSize;
+      gather(stage, problem.y_grad, y_rows, place.row, problem.out_channels);
+      gather(stage + L::kOperandSize, problem.x, x_rows, place.column, problem.in_channels);
+    }
+    commit_copies();
+    pair += stride;
+    if (chunk + 1 < share.chunks) {
+      y_rows = *reinterpret_cast<const Rows*>(problem.y_rows + pair);
+      x_rows = *reinterpret_cast<const Rows*>(problem.x_rows + pair);
+    }
+    if (chunk + 1 + kPrefetched < share.chunks && own_channel == 0 && own_pair % 8 == 0) {
+      prefetch_to_l2(problem.y_rows + pair + kPrefetched * stride);
+      prefetch_to_l2(problem.x_rows + pair + kPrefetched * stride);
+    }
+  };
+
+  const int warp = threadIdx.x / 32;
+  const int pair_warp = warp / L::kTileWarps;
+  const int warp_row = warp % (kWidth / L::kWarpRows) * L::kWarpRows;
+  const int warp_column = warp % L::kTileWarps / (kWidth / L::kWarpRows) * L::kWarpColumns;
+  const bool inside = place.row + warp_row < problem.out_channels && place.column + warp_column < problem.in_channels;
+  float sums[L::kWarpRows / 16][L::kWarpColumns / 8][4] = {};
+
+#pragma unroll 1
+  for (int chunk = 0; chunk < L::kStages - 1; ++chunk) load(chunk);
+#pragma unroll 1
+  for (int chunk = 0; chunk < share.chunks; ++chunk) {
+    wait_for_copies<L::kStages - 2>();
+    __syncthreads();
+    load(chunk + L::kStages - 1);
+    if (!inside) continue;
+    const T* first = stages + chunk % L::kStages * 2 * L::kOperandSize + pair_warp * L::kWarpPairs * L::kPitch;
+#pragma unroll
+    for (int k = 0; k < L::kWarpPairs; k += 2 * kPieceWidth) {
+      multiply<kMath, L::kPitch>(sums, first + k * L::kPitch + warp_row,
+                                 first + L::kOperandSize + k * L::kPitch + warp_column);
+    }
+  }
+
+  wait_for_copies<0>();
+  __syncthreads();
+  constexpr int kCells = kWidth * kWidth / 2;
+  auto* cells = reinterpret_cast<float2*>(shared);  // [pair warp, row, column / 2]
+#pragma unroll
+  for (int i = 0; i < L::kWarpRows / 8; ++i) {
+#pragma unroll
+    for (int tile = 0; tile < L::kWarpColumns / 8; ++tile) {
+      const int row = warp_row + 8 * i + threadIdx.x % 32 / 4;
+      const float* sum = &sums[i / 2][tile][2 * (i % 2)];
+      cells[pair_warp * kCells + (row * kWidth + warp_column + 8 * tile) / 2 + threadIdx.x % 4] = {sum[0], sum[1]};
+    }
+  }
+  __syncthreads();
+  for (int cell = threadIdx.x; cell < kCells; cell += kThreads) {
+    float2 total = cells[cell];
+#pragma unroll
+    for (int other = 1; other < L::kPairWarps; ++other) {
+      total.x += cells[other * kCells + cell].x;
+      total.y += cells[other * kCells + cell].y;
+    }
+    place.store(problem, 2 * cell / kWidth, 2 * cell % kWidth, total);
+  }
+#endif
+}
+
+struct Variant {
+  void (*kernel)(PairGemm);
+  int shared_bytes;
+};
+
+Variant variant_of(Math math, int width) {
+  Variant variant{};
+  with_math(math, [&](auto kMath) {
+    with_constant<16, 32, 64, 128>(width, [&](auto kWidth) {
+      variant = {pair_mma_kernel<decltype(kMath)::value, decltype(kWidth)::value>,
+                 Layout<decltype(kMath)::value, decltype(kWidth)::value>::kSharedBytes};
+    });
+  });
+  return variant;
+}
+}  // namespace
+
+int resident_pair_mma_blocks(const Context& context, Math math, int width) {
+  const Variant variant = variant_of(math, width);
+  return resident_blocks(context, reinterpret_cast<const void*>(variant.kernel), kThreads, variant.shared_bytes);
+}
+
+void run_pair_mma(const Context& context, const PairGemm& problem, Math math, int width) {
+  const Variant variant = variant_of(math, width);
+  const int64_t tiles = int64_t{ceil_div(problem.out_channels, width)} * ceil_div(problem.in_channels, width);
+  launch(context, variant.kernel, {problem.splits * tiles, kThreads, variant.shared_bytes}, problem);
+}
+
+}  // namespace spconv::cuda

@@ -1,0 +1,27 @@
+// What the host side calls in cuda/. A build without CUDA has no definitions, so calls sit behind `if constexpr`.
+#pragma once
+
+#include "spconv/convolution.h"
+
+namespace spconv::cuda {
+
+#ifdef SPCONV_CUDA
+constexpr bool kBuilt = true;
+#else
+constexpr bool kBuilt = false;
+#endif
+
+std::shared_ptr<void> allocate(const Context& context, size_t bytes);
+void wait_for_stream(const Context& context, Stream other);
+void fill_bytes(const Context& context, void* target, int value, size_t bytes);
+void copy_bytes(const Context& context, void* target, const void* source, size_t bytes);
+void copy_to_host(const Context& context, void* target, const void* source, size_t bytes);
+
+cublasContext* thread_blas(const Context& context);
+bool has_gemm(const Context& context, DType dtype);
+void gemm(const Context& context, const Gemm& gemm, bool allow_tf32);
+
+Table::Pairs make_pairs(const Context& context, const Table& table);
+Table::Sorted make_sorted(const Context& context, const Table& table);
+
+}  // namespace spconv::cuda

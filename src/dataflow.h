@@ -1,0 +1,58 @@
+// What the two dataflows have in common: the two products that each must compute, and ways to ready their operands.
+#pragma once
+
+#include "spconv/convolution.h"
+
+namespace spconv::detail {
+
+using Bytes = Buffer<std::byte>;
+
+// A weight as [out_channels, taps, in_channels]. If `transposed`, the memory is [in_channels, taps, out_channels].
+struct Weight {
+  const void* data;
+  DType dtype;
+  int out_channels, taps, in_channels;
+  bool transposed;
+  bool mirrored;  // the memory has the taps in the opposite order
+};
+
+// y[row] = epilogue(sum over taps of weight[:, tap] x[table[tap, row]])
+struct Product {
+  const Table& table;
+  const void* x;
+  Weight weight;
+  void* y;
+  const Epilogue& epilogue;
+};
+
+// weight_grad[:, tap] = sum over the tap's pairs of y_grad^T x. Rows of the table are y's, or x's for an inverse layer.
+struct WeightProduct {
+  const void* x;
+  const void* y_grad;
+  void* weight_grad;
+};
+
+void gather_scatter(const Context& context, const Convolution& conv, const Product& product);
+void gather_scatter(const Context& context, const Convolution& conv, const WeightProduct& product);
+
+// The weight in plain order and `dtype`, with in_channels padded by zeros to `pitch`. Copies only if it must.
+Bytes pack_weight(const Context& context, const Weight& weight, DType dtype, int pitch);
+
+// Copies [rows, source_width] to [rows, target_width], dropping columns or adding zeros.
+void copy_columns(const Context& context, DType dtype, int64_t rows, const void* source, int source_width, void* target,
+                  int target_width);
+
+// [rows, width] with zeros added up to `pitch` columns. Copies only if it must.
+Bytes pad_columns(const Context& context, DType dtype, int64_t rows, const void* source, int width, int pitch);
+
+// The sources of Rulebook::reverse_table with submanifold duplicates: `values`, then their sums by site in row order.
+Bytes append_site_sums(const Context& context, DType dtype, int64_t rows, int width, const void* values,
+                       const int32_t* first_row);
+
+}  // namespace spconv::detail
+
+namespace spconv::cuda {
+Kernel fused_kernel(const Context& context, const Convolution& conv, int in_channels, int out_channels);
+void fused(const Context& context, const Convolution& conv, const detail::Product& product, Kernel kernel);
+void fused(const Context& context, const Convolution& conv, const detail::WeightProduct& product);
+}  // namespace spconv::cuda

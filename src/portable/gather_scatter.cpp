@@ -1,0 +1,178 @@
+// The dataflow that takes every dtype and device: for each tap, gather, library GEMM, scatter-add. Sums are kept in
+// fp32 or fp64, and a tap has each row at most once, so the additions need no atomics and have a fixed order.
+#include <algorithm>
+
+#include "bytes.h"
+#include "cuda_entry.h"
+#include "dataflow.h"
+#include "portable/affine.h"
+#include "portable/for_each.h"
+
+namespace spconv::detail {
+
+namespace {
+template <class T, class Operand>
+struct Gather {
+  const T* values;
+  const int32_t* rows;
+  int width;
+  Operand* gathered;
+
+  SPCONV_HD void operator()(int64_t pair, int column) const {
+    gathered[pair * width + column] = static_cast<Operand>(values[int64_t{rows[pair]} * width + column]);
+  }
+};
+
+template <class W>
+struct ScatterAdd {
+  const W* products;
+  const int32_t* rows;
+  int width;
+  W* sums;
+
+  SPCONV_HD void operator()(int64_t pair, int column) const {
+    sums[int64_t{rows[pair]} * width + column] += products[pair * width + column];
+  }
+};
+
+template <class W>
+struct FindAffine {
+  Epilogue epilogue;
+  Affine<W>* affines;
+
+  SPCONV_HD void operator()(int64_t channel) const {
+    affines[channel] = affine_of<W>(epilogue, static_cast<int>(channel));
+  }
+};
+
+template <class T>
+struct Finish {
+  const Wide<T>* sums;
+  const Affine<Wide<T>>* affines;
+  const T* residual;
+  bool relu;
+  int width;
+  T* y;
+
+  SPCONV_HD void operator()(int64_t row, int column) const {
+    const int64_t i = row * width + column;
+    Wide<T> value = sums[i] * affines[column].scale + affines[column].shift;
+    if (residual != nullptr) value += widen(residual[i]);
+    y[i] = T(relu && value < 0 ? 0 : value);
+  }
+};
+
+template <class W>
+struct Convert {
+  const W* sums;
+  DType dtype;
+  void* target;
+
+  SPCONV_HD void operator()(int64_t i) const { store_as(target, dtype, i, sums[i]); }
+};
+
+// The dtype in which the device's GEMM takes its operands.
+DType operand_dtype([[maybe_unused]] const Context& context, DType dtype) {
+  if constexpr (cuda::kBuilt) {
+    if (context.is_cuda() && cuda::has_gemm(context, dtype)) return dtype;
+  }
+  return wide_dtype(dtype);
+}
+
+void multiply(const Context& context, [[maybe_unused]] const Convolution& conv, const Gemm& gemm) {
+  if constexpr (cuda::kBuilt) {
+    if (context.is_cuda()) return cuda::gemm(context, gemm, conv.allow_tf32 && conv.dtype == DType::kFloat32);
+  }
+  context.cpu_gemm(gemm);
+}
+
+template <class T>
+void gather(const Context& context, DType operand, const void* values, const int32_t* rows, int64_t count, int width,
+            void* gathered) {
+  const auto run = [&](auto* target) {
+    using Operand = std::remove_pointer_t<decltype(target)>;
+    for_each_cell(context, count, width, Gather<T, Operand>{static_cast<const T*>(values), rows, width, target});
+  };
+  size_of(operand) == sizeof(T) ? run(static_cast<T*>(gathered)) : run(static_cast<Wide<T>*>(gathered));
+}
+
+template <class W>
+Buffer<W> zeros(const Context& context, int64_t size) {
+  Buffer<W> buffer(context, size);
+  fill_bytes(context, buffer.on(context), 0, size * sizeof(W));
+  return buffer;
+}
+
+template <class T>
+void run(const Context& context, const Convolution& conv, const Product& product) {
+  using W = Wide<T>;
+  const Table& table = product.table;
+  const int in = product.weight.in_channels;
+  const int out = product.weight.out_channels;
+  const DType operand = operand_dtype(context, conv.dtype);
+  const Table::Pairs& pairs = table.pairs(context);
+  const std::vector<int32_t>& counts = table.host_pair_counts(context);
+  const int64_t most = *std::max_element(counts.begin(), counts.end());
+
+  const Bytes weight = pack_weight(context, product.weight, operand, in);
+  const Bytes gathered(context, most * in * size_of(operand));
+  const Buffer<W> products(context, most * out);
+  const Buffer<W> sums = zeros<W>(context, table.rows() * out);
+  for (int64_t tap = 0; tap < table.taps(); ++tap) {
+    if (counts[tap] == 0) continue;
+    const int64_t first = tap * table.pitch();
+    gather<T>(context, operand, product.x, pairs.sources.on(context) + first, counts[tap], in, gathered.on(context));
+    multiply(context, conv,
+             {operand, counts[tap], out, in, gathered.on(context), in, false,
+              weight.on(context) + tap * in * size_of(operand), int64_t{table.taps()} * in, true, products.on(context),
+              out});
+    for_each_cell(context, counts[tap], out,
+                  ScatterAdd<W>{products.on(context), pairs.rows.on(context) + first, out, sums.on(context)});
+  }
+
+  const Buffer<Affine<W>> affines(context, out);
+  for_each(context, out, FindAffine<W>{product.epilogue, affines.on(context)});
+  for_each_cell(context, table.rows(), out,
+                Finish<T>{sums.on(context), affines.on(context), static_cast<const T*>(product.epilogue.residual),
+                          product.epilogue.relu, out, static_cast<T*>(product.y)});
+}
+
+template <class T>
+void run(const Context& context, const Convolution& conv, const WeightProduct& product) {
+  using W = Wide<T>;
+  const Table& table = conv.rulebook->table();
+  const int in = conv.in_channels;
+  const int out = conv.out_channels;
+  const DType operand = operand_dtype(context, conv.dtype);
+  const Table::Pairs& pairs = table.pairs(context);
+  const int32_t* x_rows = (conv.inverse ? pairs.rows : pairs.sources).on(context);
+  const int32_t* y_rows = (conv.inverse ? pairs.sources : pairs.rows).on(context);
+  const std::vector<int32_t>& counts = table.host_pair_counts(context);
+  const int64_t most = *std::max_element(counts.begin(), counts.end());
+
+  const Bytes x(context, most * in * size_of(operand));
+  const Bytes y_grad(context, most * out * size_of(operand));
+  const int64_t pitch = int64_t{table.taps()} * in;
+  const Buffer<W> sums = zeros<W>(context, out * pitch);
+  for (int64_t tap = 0; tap < table.taps(); ++tap) {
+    if (counts[tap] == 0) continue;
+    const int64_t first = tap * table.pitch();
+    gather<T>(context, operand, product.x, x_rows + first, counts[tap], in, x.on(context));
+    gather<T>(context, operand, product.y_grad, y_rows + first, counts[tap], out, y_grad.on(context));
+    multiply(context, conv,
+             {operand, out, in, counts[tap], y_grad.on(context), out, true, x.on(context), in, false,
+              sums.on(context) + tap * in, pitch});
+  }
+  for_each(context, out * pitch, Convert<W>{sums.on(context), conv.weight_dtype, product.weight_grad});
+}
+}  // namespace
+
+void gather_scatter(const Context& context, const Convolution& conv, const Product& product) {
+  with_type(conv.dtype, [&](auto element) { run<decltype(element)>(context, conv, product); });
+}
+
+void gather_scatter(const Context& context, const Convolution& conv, const WeightProduct& product) {
+  with_type(conv.dtype, [&](auto element) { run<decltype(element)>(context, conv, product); });
+}
+
+}  // namespace spconv::detail

@@ -1,0 +1,206 @@
+#include "spconv/rulebook.h"
+
+#include "bytes.h"
+#include "portable/for_each.h"
+#include "portable/index_build.h"
+#include "require.h"
+
+namespace spconv {
+
+using namespace detail;
+
+namespace {
+constexpr int kLast = kMaxDims - 1;
+
+Buffer<int32_t> empty_entries(const Context& context, int taps, int64_t rows) {
+  const int64_t size = taps * Table::pitch_for(rows);
+  Buffer<int32_t> entries(context, size);
+  fill_bytes(context, entries.on(context), 0xff, size * sizeof(int32_t));
+  return entries;
+}
+
+// Looks up one line of taps along the last axis. Their keys are adjacent, so they mostly share one leaf.
+struct FindNeighbours {
+  const int32_t* coordinates;
+  SiteIndex index;
+  Window window;
+  int centre;
+  int64_t rows, pitch;
+  int32_t* entries;
+
+  SPCONV_HD void operator()(int64_t row, int line) const {
+    const Space& space = window.output;
+    bool inside = row < rows;
+    Site site = space.load(coordinates, inside ? row : 0);
+    unsigned rest = line;
+    SPCONV_UNROLL
+    for (int i = kLast - 1; i >= 0; --i) {
+      const Window::Axis& axis = window.axes[i];
+      if (axis.kernel == 1) continue;
+      const unsigned outer = axis.kernel == 3 ? rest / 3 : rest / axis.kernel;
+      site.at[i] += static_cast<int>(rest - outer * axis.kernel) * axis.dilation - axis.padding;
+      inside = inside && space.holds(i, site.at[i]);
+      rest = outer;
+    }
+
+    const Window::Axis& axis = window.axes[kLast];
+    int at = site.at[kLast] - axis.padding;
+    site.at[kLast] = 0;
+    const uint64_t line_key = space.key(site);
+    uint64_t leaf_key = ~uint64_t{0};
+    Node leaf{};
+    SPCONV_ROLLED
+    for (int tap = line * axis.kernel; tap < (line + 1) * axis.kernel; ++tap, at += axis.dilation) {
+      int32_t source = -1;
+      if (inside && tap == centre) {
+        source = static_cast<int32_t>(row);
+      } else if (inside && space.holds(kLast, at)) {
+        const uint64_t key = line_key + at;
+        if (key >> kNodeBits != leaf_key) {
+          leaf_key = key >> kNodeBits;
+          leaf = index.leaf(key);
+        }
+        source = index.row(leaf, key);
+      }
+      entries[tap * pitch + row] = source;
+    }
+  }
+};
+
+struct FindFirstRow {
+  const int32_t* coordinates;
+  SiteIndex index;
+  Space space;
+  int32_t* first_row;
+
+  SPCONV_HD void operator()(int64_t row) const { first_row[row] = index.row(space.key(space.load(coordinates, row))); }
+};
+
+// Each input row enters itself at the outputs that it reaches, and tells them their coordinates.
+struct EnterInput {
+  ReachedKeys keys;
+  SiteIndex outputs;
+  int64_t pitch;
+  int32_t* entries;
+  int32_t* output_coordinates;
+
+  SPCONV_HD void operator()(int64_t row) const {
+    const Space& space = keys.window.output;
+    keys.window.reach(keys.input.load(keys.coordinates, row), [&](int tap, const Site& site) {
+      const int32_t output = outputs.row(space.key(site));
+      atomic_first_row(entries + tap * pitch + output, static_cast<int32_t>(row));
+      space.store(output_coordinates, output, site);
+    });
+  }
+};
+
+struct Reverse {
+  const int32_t* entries;
+  int64_t rows, pitch;
+  int centre;
+  const int32_t* first_row;
+  int32_t* reverse;
+  int64_t reverse_pitch;
+
+  SPCONV_HD void operator()(int64_t quad, int tap) const {
+    struct alignas(16) Sources {
+      int32_t of[4];
+    };
+    const Sources sources = reinterpret_cast<const Sources*>(entries + tap * pitch)[quad];
+    SPCONV_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int64_t row = 4 * quad + i;
+      if (sources.of[i] < 0) continue;
+      const bool merged = first_row != nullptr && tap != centre;
+      if (merged && first_row[row] != row) continue;
+      reverse[tap * reverse_pitch + sources.of[i]] = static_cast<int32_t>(merged ? rows + row : row);
+    }
+  }
+};
+
+void require_same_device(const Context& context, const Sites& sites) {
+  require(context.device() == sites.device(), "the sites are on device ", sites.device(), ", the context on ",
+          context.device());
+}
+
+std::shared_ptr<Rulebook> build_submanifold(const Context& context, std::shared_ptr<const Sites> sites,
+                                            const Geometry& geometry) {
+  require_same_device(context, *sites);
+  const Window window(geometry, geometry.output_grid(sites->grid()));
+  Rulebook::Submanifold submanifold{0, true, {}};
+  for (const Window::Axis& axis : window.axes) {
+    submanifold.centre = submanifold.centre * axis.kernel + axis.kernel / 2;
+    submanifold.odd = submanifold.odd && axis.kernel % 2 == 1;
+  }
+
+  const int taps = geometry.taps();
+  const int64_t rows = sites->rows();
+  const int64_t pitch = Table::pitch_for(rows);
+  const int32_t* coordinates = sites->coordinates(context);
+  const SiteIndex index = sites->index(context);
+  Buffer<int32_t> entries(context, taps * pitch);
+  for_each_layer(context, pitch, taps / window.axes[kLast].kernel,
+                 FindNeighbours{coordinates, index, window, submanifold.centre, rows, pitch, entries.on(context)});
+
+  if (sites->has_duplicates()) {
+    submanifold.first_row = {context, rows};
+    for_each(context, rows, FindFirstRow{coordinates, index, window.output, submanifold.first_row.on(context)});
+  }
+  return std::make_shared<Rulebook>(context.device(), std::move(entries), taps, rows, rows, std::move(submanifold),
+                                    std::move(sites));
+}
+}  // namespace
+
+std::shared_ptr<Rulebook> Rulebook::build(const Context& context, std::shared_ptr<const Sites> input,
+                                          const Geometry& geometry) {
+  if (geometry.kind == Kind::kSubmanifold) return build_submanifold(context, std::move(input), geometry);
+  return RulebookBuilder(context, std::move(input), geometry).finish(context);
+}
+
+Rulebook::Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output_rows, int64_t input_rows,
+                   Submanifold submanifold, std::shared_ptr<const Sites> output)
+    : device_(device),
+      table_(std::move(entries), taps, output_rows, input_rows),
+      submanifold_(std::move(submanifold)),
+      output_(std::move(output)) {}
+
+const Table& Rulebook::reverse_table(const Context& context) const {
+  const std::lock_guard lock(mutex_);
+  if (reverse_) return *reverse_;
+  const int64_t sources = submanifold_.first_row ? 2 * output_rows() : output_rows();
+  require(sources <= kMaxRows, "with duplicate coordinates the limit is ", kMaxRows / 2, " rows");
+  Buffer<int32_t> entries = empty_entries(context, taps(), input_rows());
+  for_each_layer(context, table_.pitch() / 4, taps(),
+                 Reverse{table_.entries(context), output_rows(), table_.pitch(), submanifold_.centre,
+                         submanifold_.first_row.on(context), entries.on(context), Table::pitch_for(input_rows())});
+  reverse_ = std::make_unique<Table>(std::move(entries), taps(), input_rows(), sources);
+  return *reverse_;
+}
+
+RulebookBuilder::RulebookBuilder(const Context& context, std::shared_ptr<const Sites> input, Geometry geometry)
+    : input_(std::move(input)), geometry_(std::move(geometry)), output_([&] {
+        require_same_device(context, *input_);
+        require(geometry_.kind != Kind::kSubmanifold, "a submanifold layer creates no sites");
+        return Sites(context, *input_, geometry_);
+      }()) {}
+
+std::shared_ptr<Rulebook> RulebookBuilder::finish(const Context& context) const {
+  require_same_device(context, *input_);
+  input_->validate();
+  auto output = std::make_shared<Sites>(output_);
+  const int64_t rows = output->rows_ = output_.report_->wait().distinct_sites;
+  require(rows <= kMaxRows, "the layer would have ", rows, " output rows; the limit is ", kMaxRows);
+  output->coordinates_ = {context, rows * (1 + output->grid().ndim())};
+
+  const int taps = geometry_.taps();
+  Buffer<int32_t> entries = empty_entries(context, taps, rows);
+  const ReachedKeys keys{input_->coordinates(context), input_->rows(), Space(input_->grid()),
+                         Window(geometry_, output->grid())};
+  for_each(context, input_->rows(),
+           EnterInput{keys, output->index(context), Table::pitch_for(rows), entries.on(context),
+                      output->coordinates_.on(context)});
+  return std::make_shared<Rulebook>(context.device(), std::move(entries), taps, rows, input_->rows(),
+                                    Rulebook::Submanifold{}, std::move(output));
+}
+
+}  // namespace spconv

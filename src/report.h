@@ -1,0 +1,42 @@
+// How an index build tells the host what it found.
+#pragma once
+
+#include "spconv/context.h"
+
+namespace spconv::detail {
+
+struct Findings {
+  int64_t distinct_sites;  // written last; negative until then
+  int64_t bad_row;         // the first row outside the grid, or -1
+  int64_t bad_column;
+  int64_t bad_value;
+};
+
+// On CUDA the kernel writes straight to pinned host memory and the host polls it. That needs no copy and no event,
+// and the answer comes while the kernel is still finishing, whatever has been queued behind it.
+class Report {
+ public:
+  explicit Report(const Context& context);
+  ~Report();
+  Report(const Report&) = delete;
+  Report& operator=(const Report&) = delete;
+
+  Findings* target() { return target_; }
+  void mark_queued() { queued_ = true; }
+  const Findings& wait() const;
+
+ private:
+  Findings own_{};
+  Findings* target_ = &own_;
+  Stream stream_;
+  int device_;
+  bool queued_ = false;
+};
+
+}  // namespace spconv::detail
+
+namespace spconv::cuda {
+detail::Findings* take_findings(const Context& context);
+void release_findings(detail::Findings* findings, bool pending);
+void wait_for_findings(const detail::Findings& findings, int device, Stream stream);
+}  // namespace spconv::cuda

@@ -1,0 +1,60 @@
+#include "bytes.h"
+#include "cuda_entry.h"
+#include "spconv/rulebook.h"
+
+namespace spconv {
+
+namespace {
+Table::Pairs make_pairs(const Context& context, const Table& table) {
+  if constexpr (cuda::kBuilt) {
+    if (context.is_cuda()) return cuda::make_pairs(context, table);
+  }
+  const int64_t pitch = table.pitch();
+  Table::Pairs pairs{{context, table.taps() * pitch}, {context, table.taps() * pitch}, {context, table.taps()}};
+  context.parallel_for(table.taps(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t tap = begin; tap < end; ++tap) {
+      const int32_t* entries = table.entries(context) + tap * pitch;
+      int32_t* sources = pairs.sources.on(context) + tap * pitch;
+      int32_t* rows = pairs.rows.on(context) + tap * pitch;
+      int32_t count = 0;
+      for (int32_t row = 0; row < table.rows(); ++row) {
+        if (entries[row] < 0) continue;
+        sources[count] = entries[row];
+        rows[count++] = row;
+      }
+      pairs.counts.on(context)[tap] = count;
+    }
+  });
+  return pairs;
+}
+}  // namespace
+
+const Table::Pairs& Table::pairs(const Context& context) const {
+  const std::lock_guard lock(mutex_);
+  if (!pairs_.counts) pairs_ = make_pairs(context, *this);
+  return pairs_;
+}
+
+const std::vector<int32_t>& Table::host_pair_counts(const Context& context) const {
+  const Pairs& lists = pairs(context);
+  const std::lock_guard lock(mutex_);
+  if (host_pair_counts_.empty()) {
+    std::vector<int32_t> counts(taps_);
+    detail::copy_to_host(context, counts.data(), lists.counts.on(context), taps_ * sizeof(int32_t));
+    host_pair_counts_ = std::move(counts);
+  }
+  return host_pair_counts_;
+}
+
+const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context& context, double saving) const {
+  const std::lock_guard lock(mutex_);
+  if (sorted_.order) return &sorted_;
+  if constexpr (cuda::kBuilt) {
+    const double cost = 15 + 10 * ((std::min(taps_, 32) + 8) / 9) + static_cast<double>(rows_) * (20 + taps_) * 5e-6;
+    forgone_ += saving;
+    if (context.is_cuda() && rows_ > 0 && forgone_ > cost) return &(sorted_ = cuda::make_sorted(context, *this));
+  }
+  return nullptr;
+}
+
+}  // namespace spconv

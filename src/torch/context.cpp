@@ -1,0 +1,122 @@
+#include "context.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/mm.h>
+#include <c10/core/CPUAllocator.h>
+
+#ifdef SPCONV_CUDA
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace spconv::pytorch {
+
+namespace {
+Context context_for(at::Device device) {
+  if (device.is_cpu()) return Context();
+  TORCH_CHECK_VALUE(device.is_cuda(), "spconv runs on the CPU and on CUDA, not on ", device);
+#ifdef SPCONV_CUDA
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device.index());
+  return Context(stream.device_index(), stream.stream());
+#else
+  TORCH_CHECK_VALUE(false, "the tensor is on ", device, ", but spconv was built without CUDA; reinstall it with nvcc");
+#endif
+}
+
+c10::Allocator* allocator_for([[maybe_unused]] const Context& context) {
+#ifdef SPCONV_CUDA
+  if (context.is_cuda()) return c10::cuda::CUDACachingAllocator::get();
+#endif
+  return c10::GetCPUAllocator();
+}
+
+struct Owner {
+  c10::DataPtr memory;
+  void operator()(void* /*address*/) { memory.clear(); }
+};
+}  // namespace
+
+TorchContext::TorchContext(at::Device device) : Context(context_for(device)), guard_(device) {}
+
+std::shared_ptr<void> TorchContext::allocate(size_t bytes) const {
+  c10::DataPtr memory = allocator_for(*this)->allocate(bytes);
+  void* address = memory.get();
+  return {address, Owner{std::move(memory)}};
+}
+
+void TorchContext::record_use([[maybe_unused]] const std::shared_ptr<void>& memory) const {
+#ifdef SPCONV_CUDA
+  if (const Owner* owner = std::get_deleter<Owner>(memory)) {
+    c10::cuda::CUDACachingAllocator::recordStream(owner->memory, c10::cuda::getCurrentCUDAStream());
+  }
+#endif
+}
+
+void TorchContext::parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) const {
+  at::parallel_for(0, count, grain, body);
+}
+
+void TorchContext::cpu_gemm(const Gemm& gemm) const {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const auto matrix = [&](const void* data, int64_t rows, int64_t columns, int64_t pitch, bool transposed) {
+    return at::from_blob(const_cast<void*>(data), {rows, columns}, {transposed ? 1 : pitch, transposed ? pitch : 1},
+                         gemm.dtype == DType::kFloat64 ? at::kDouble : at::kFloat);
+  };
+  at::Tensor c = matrix(gemm.c, gemm.m, gemm.n, gemm.c_pitch, false);
+  at::mm_out(c, matrix(gemm.a, gemm.m, gemm.k, gemm.a_pitch, gemm.a_transposed),
+             matrix(gemm.b, gemm.k, gemm.n, gemm.b_pitch, gemm.b_transposed));
+}
+
+cublasContext* TorchContext::blas() const {
+#ifdef SPCONV_CUDA
+  return at::cuda::getCurrentCUDABlasHandle();
+#else
+  return nullptr;
+#endif
+}
+
+at::Tensor TorchContext::empty(at::IntArrayRef sizes, at::ScalarType type) const {
+  const c10::DispatchKeySet keys(is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  return at::detail::empty_generic(sizes, allocator_for(*this), keys, type, std::nullopt);
+}
+
+at::Device torch_device(int device) {
+  return device == Context::kCpu ? at::Device(at::kCPU) : at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device));
+}
+
+DType dtype_of(const at::Tensor& tensor, const char* name) {
+  switch (tensor.scalar_type()) {
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kFloat:
+      return DType::kFloat32;
+    case at::kDouble:
+      return DType::kFloat64;
+    default:
+      TORCH_CHECK_TYPE(false, name, " must be float16, bfloat16, float32 or float64, not ", dtype_name(tensor));
+  }
+}
+
+std::string dtype_name(const at::Tensor& tensor) {
+  return c10::str("torch.", c10::getDtypeNames(tensor.scalar_type()).first);
+}
+
+at::Tensor packed(const at::Tensor& tensor) {
+  const bool ready =
+      tensor.is_contiguous() && !tensor.is_neg() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  return ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+void check_features(const at::Tensor& features, int64_t rows, int device) {
+  TORCH_CHECK_VALUE(features.dim() == 2, "features must be [rows, channels], not ", features.sizes());
+  TORCH_CHECK_VALUE(features.size(0) == rows, "features have ", features.size(0), " rows, but indices have ", rows);
+  TORCH_CHECK_VALUE(features.device() == torch_device(device), "features are on ", features.device(),
+                    ", but indices are on ", torch_device(device));
+}
+
+}  // namespace spconv::pytorch

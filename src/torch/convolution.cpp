@@ -1,0 +1,252 @@
+#include "convolution.h"
+
+#include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
+#include <torch/version.h>
+
+#include <atomic>
+
+#include "context.h"
+#include "keep.h"
+
+namespace spconv::pytorch {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+namespace {
+std::atomic<Kernel> kernel_override = Kernel::kAuto;
+std::atomic<RowOrder> row_order_override = RowOrder::kAuto;
+
+bool torch_allows_tf32() {
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 9
+  return at::globalContext().allowTF32CuBLAS();
+#elif TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 9
+  return at::globalContext().float32Precision("cuda", "matmul") == "tf32";
+#else
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+#endif
+}
+
+Convolution describe(const Layer& layer, const at::Tensor& features, const at::Tensor& weight) {
+  TORCH_CHECK_VALUE(weight.device() == features.device(), "features are on ", features.device(),
+                    ", but the weight is on ", weight.device());
+  TORCH_CHECK_VALUE(weight.dim() >= 3 && weight.numel() > 0 &&
+                        weight.numel() == weight.size(0) * layer.rulebook->taps() * weight.size(-1),
+                    "the weight must be [out_channels, *kernel, in_channels] with ", layer.rulebook->taps(),
+                    " taps, not ", weight.sizes());
+  Convolution conv;
+  conv.rulebook = layer.rulebook.get();
+  conv.inverse = layer.inverse;
+  conv.in_channels = c10::checked_convert<int>(weight.size(-1), "in_channels");
+  conv.out_channels = c10::checked_convert<int>(weight.size(0), "out_channels");
+  conv.dtype = dtype_of(features, "features");
+  conv.weight_dtype = dtype_of(weight, "the weight");
+  conv.dataflow = layer.gather_scatter ? Dataflow::kGatherScatter : Dataflow::kFused;
+  conv.allow_tf32 = conv.dtype == DType::kFloat32 && features.is_cuda() && (layer.allow_tf32 || torch_allows_tf32());
+  conv.kernel = kernel_override;
+  conv.row_order = row_order_override;
+  return conv;
+}
+
+void check_rows(const at::Tensor& features, const Convolution& conv, int64_t rows, int channels) {
+  check_features(features, rows, conv.rulebook->device());
+  TORCH_CHECK_VALUE(features.size(1) == channels, "features have ", features.size(1),
+                    " channels, but the layer expects ", channels);
+}
+
+// Holds the contiguous vectors that an Epilogue points to.
+class Vectors {
+ public:
+  explicit Vectors(const at::Tensor& weight) : weight_(weight) {}
+
+  ChannelVector add(const at::Tensor& vector, const char* name) {
+    if (!vector.defined()) return {};
+    TORCH_CHECK_VALUE(vector.device() == weight_.device(), "features are on ", weight_.device(), ", but ", name,
+                      " is on ", vector.device());
+    TORCH_CHECK_VALUE(vector.numel() == weight_.size(0), name, " has ", vector.numel(), " values, but there are ",
+                      weight_.size(0), " channels");
+    return {held_.emplace_back(vector.contiguous()).const_data_ptr(), dtype_of(vector, name)};
+  }
+
+ private:
+  const at::Tensor& weight_;
+  c10::SmallVector<at::Tensor, 5> held_;
+};
+
+at::Tensor run_forward(const Layer& layer, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                       const Norm* norm = nullptr) {
+  const Convolution conv = describe(layer, x, weight);
+  check_rows(x, conv, conv.x_rows(), conv.in_channels);
+  Vectors vectors(weight);
+  Epilogue epilogue;
+  epilogue.bias = vectors.add(bias, "the bias");
+  if (norm != nullptr) {
+    epilogue.mean = vectors.add(norm->running_mean, "the norm's running_mean");
+    epilogue.variance = vectors.add(norm->running_var, "the norm's running_var");
+    epilogue.scale = vectors.add(norm->scale, "the norm's weight");
+    epilogue.shift = vectors.add(norm->shift, "the norm's bias");
+    epilogue.epsilon = norm->epsilon;
+    epilogue.relu = norm->relu;
+  }
+  const TorchContext context(x.device());
+  at::Tensor y = context.empty({conv.y_rows(), conv.out_channels}, x.scalar_type());
+  convolve(context, conv, packed(x).const_data_ptr(), packed(weight).const_data_ptr(), y.data_ptr(), epilogue);
+  return y;
+}
+
+at::Tensor run_input_gradient(const Layer& layer, const at::Tensor& y_grad, const at::Tensor& weight) {
+  const Convolution conv = describe(layer, y_grad, weight);
+  check_rows(y_grad, conv, conv.y_rows(), conv.out_channels);
+  const TorchContext context(y_grad.device());
+  at::Tensor x_grad = context.empty({conv.x_rows(), conv.in_channels}, y_grad.scalar_type());
+  input_gradient(context, conv, packed(y_grad).const_data_ptr(), packed(weight).const_data_ptr(), x_grad.data_ptr());
+  return x_grad;
+}
+
+at::Tensor run_weight_gradient(const Layer& layer, const at::Tensor& x, const at::Tensor& y_grad,
+                               const at::Tensor& like) {
+  const Convolution conv = describe(layer, x, like);
+  check_rows(x, conv, conv.x_rows(), conv.in_channels);
+  check_rows(y_grad, conv, conv.y_rows(), conv.out_channels);
+  TORCH_CHECK_TYPE(x.scalar_type() == y_grad.scalar_type(), "features are ", dtype_name(x), ", but the gradient is ",
+                   dtype_name(y_grad));
+  const TorchContext context(x.device());
+  at::Tensor grad = context.empty(like.sizes(), like.scalar_type());
+  weight_gradient(context, conv, packed(x).const_data_ptr(), packed(y_grad).const_data_ptr(), grad.data_ptr());
+  return grad;
+}
+
+template <class... Tensors>
+bool needs_gradient(const Tensors&... tensors) {
+  return at::GradMode::is_enabled() && ((tensors.defined() && tensors.requires_grad()) || ...);
+}
+
+at::Tensor differentiable_conv(const Layer& layer, const at::Tensor& x, const at::Tensor& weight,
+                               const at::Tensor& bias = {});
+
+// The three are the partial derivatives of one trilinear form, so each differentiates through the other two.
+struct SparseConv : torch::autograd::Function<SparseConv> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& x, const at::Tensor& weight,
+                            const std::optional<at::Tensor>& bias, const Layer& layer) {
+    ctx->save_for_backward({weight.requires_grad() ? x : at::Tensor(), weight});
+    ctx->saved_data["bias"] = bias.has_value() && bias->requires_grad();
+    keep(ctx, std::make_shared<const Layer>(layer));
+    return run_forward(layer, x, weight, bias.value_or(at::Tensor()));
+  }
+
+  static variable_list backward(AutogradContext* ctx, variable_list grads) {
+    const variable_list saved = ctx->get_saved_variables();
+    const auto layer = take<Layer>(ctx);
+    const at::Tensor y_grad = packed(grads[0]);
+    variable_list result(4);
+    if (ctx->needs_input_grad(0)) result[0] = conv_input_gradient(*layer, y_grad, saved[1]);
+    if (ctx->needs_input_grad(1)) result[1] = conv_weight_gradient(*layer, saved[0], y_grad, saved[1]);
+    if (ctx->saved_data["bias"].toBool()) {
+      result[2] = y_grad.sum(0, false, y_grad.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+    }
+    return result;
+  }
+};
+
+struct SparseConvInputGradient : torch::autograd::Function<SparseConvInputGradient> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& y_grad, const at::Tensor& weight,
+                            const Layer& layer) {
+    ctx->save_for_backward({y_grad, weight});
+    keep(ctx, std::make_shared<const Layer>(layer));
+    return run_input_gradient(layer, y_grad, weight);
+  }
+
+  static variable_list backward(AutogradContext* ctx, variable_list grads) {
+    const variable_list saved = ctx->get_saved_variables();
+    const auto layer = take<Layer>(ctx);
+    variable_list result(3);
+    if (ctx->needs_input_grad(0)) result[0] = differentiable_conv(*layer, grads[0], saved[1]);
+    if (ctx->needs_input_grad(1)) result[1] = conv_weight_gradient(*layer, grads[0], saved[0], saved[1]);
+    return result;
+  }
+};
+
+struct SparseConvWeightGradient : torch::autograd::Function<SparseConvWeightGradient> {
+  // `like` comes by address, so that autograd does not take it for an input.
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& x, const at::Tensor& y_grad, const at::Tensor* like,
+                            const Layer& layer) {
+    ctx->save_for_backward({x, y_grad});
+    keep(ctx, std::make_shared<const Layer>(layer));
+    return run_weight_gradient(layer, x, y_grad, *like);
+  }
+
+  static variable_list backward(AutogradContext* ctx, variable_list grads) {
+    const variable_list saved = ctx->get_saved_variables();
+    const auto layer = take<Layer>(ctx);
+    variable_list result(4);
+    if (ctx->needs_input_grad(0)) result[0] = conv_input_gradient(*layer, saved[1], grads[0]);
+    if (ctx->needs_input_grad(1)) result[1] = differentiable_conv(*layer, saved[0], grads[0]);
+    return result;
+  }
+};
+
+at::Tensor differentiable_conv(const Layer& layer, const at::Tensor& x, const at::Tensor& weight,
+                               const at::Tensor& bias) {
+  if (!needs_gradient(x, weight, bias)) return run_forward(layer, x, weight, bias);
+  return SparseConv::apply(x, weight, bias.defined() ? std::optional(bias) : std::nullopt, layer);
+}
+
+struct Operands {
+  at::Tensor x, weight;
+};
+
+// An fp32 weight is left as it is: the core rounds it on the way, and gives its gradient in fp32.
+Operands autocast(const at::Tensor& features, const at::Tensor& weight) {
+  dtype_of(features, "features");
+  const at::DeviceType device = features.device().type();
+  if ((features.is_cuda() || features.is_cpu()) && at::autocast::is_autocast_enabled(device) &&
+      features.scalar_type() != at::kDouble && weight.scalar_type() != at::kDouble) {
+    const at::ScalarType type = at::autocast::get_autocast_dtype(device);
+    const auto cast = [&](const at::Tensor& tensor) { return tensor.scalar_type() == type ? tensor : tensor.to(type); };
+    return {cast(features), weight.scalar_type() == at::kFloat ? weight : cast(weight)};
+  }
+  TORCH_CHECK_TYPE(features.scalar_type() == weight.scalar_type(), "features are ", dtype_name(features),
+                   ", but the weight is ", dtype_name(weight));
+  return {features, weight};
+}
+}  // namespace
+
+at::Tensor conv(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias) {
+  const Operands operands = autocast(features, weight);
+  return differentiable_conv(layer, operands.x, operands.weight, bias);
+}
+
+at::Tensor conv_norm(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias,
+                     const Norm& norm) {
+  if (norm.use_batch_statistics || !norm.running_mean.defined() || !norm.running_var.defined() ||
+      norm.batches_tracked.defined() || needs_gradient(features, weight, bias, norm.scale, norm.shift)) {
+    return batch_norm(conv(layer, features, weight, bias), norm);
+  }
+  const Operands operands = autocast(features, weight);
+  return run_forward(layer, operands.x, operands.weight, bias, &norm);
+}
+
+at::Tensor conv_input_gradient(const Layer& layer, const at::Tensor& y_grad, const at::Tensor& weight) {
+  if (!needs_gradient(y_grad, weight)) return run_input_gradient(layer, y_grad, weight);
+  return SparseConvInputGradient::apply(y_grad, weight, layer);
+}
+
+at::Tensor conv_weight_gradient(const Layer& layer, const at::Tensor& features, const at::Tensor& y_grad,
+                                const at::Tensor& like) {
+  if (!needs_gradient(features, y_grad)) return run_weight_gradient(layer, features, y_grad, like);
+  return SparseConvWeightGradient::apply(features, y_grad, &like, layer);
+}
+
+Kernel chosen_kernel(const Layer& layer, const at::Tensor& features, const at::Tensor& weight) {
+  const Operands operands = autocast(features, weight);
+  return chosen_kernel(TorchContext(features.device()), describe(layer, operands.x, operands.weight));
+}
+
+void override_choice(Kernel kernel, RowOrder row_order) {
+  kernel_override = kernel;
+  row_order_override = row_order;
+}
+
+}  // namespace spconv::pytorch

@@ -1,0 +1,36 @@
+// Convolution on tensors. The weight is [out_channels, *kernel, in_channels].
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "batch_norm.h"
+#include "spconv/convolution.h"
+
+namespace spconv::pytorch {
+
+// What a convolution and its two gradients share.
+struct Layer {
+  std::shared_ptr<const Rulebook> rulebook;
+  bool inverse = false;
+  bool gather_scatter = false;
+  bool allow_tf32 = false;  // PyTorch's own switch also allows it
+};
+
+// Follows autocast, and is differentiable to any order. The bias may be undefined.
+at::Tensor conv(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias);
+
+// conv, then batch_norm; in one kernel when running statistics are used and no gradient is needed.
+at::Tensor conv_norm(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias,
+                     const Norm& norm);
+
+// The two gradients, differentiable too. Of `like`, a weight, only the shape and dtype are used.
+at::Tensor conv_input_gradient(const Layer& layer, const at::Tensor& y_grad, const at::Tensor& weight);
+at::Tensor conv_weight_gradient(const Layer& layer, const at::Tensor& features, const at::Tensor& y_grad,
+                                const at::Tensor& like);
+
+Kernel chosen_kernel(const Layer& layer, const at::Tensor& features, const at::Tensor& weight);
+
+// For tests and benchmarks; process-wide, as backward runs on other threads.
+void override_choice(Kernel kernel, RowOrder row_order);
+
+}  // namespace spconv::pytorch

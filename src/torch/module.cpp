@@ -1,0 +1,152 @@
+// The pybind11 module: eager mode's lean way in. _C.pyi documents it.
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "batch_norm.h"
+#include "context.h"
+#include "convolution.h"
+#include "rulebook.h"
+
+namespace spconv::pytorch {
+
+namespace {
+namespace py = pybind11;
+
+using Axes = std::vector<int64_t>;
+using Optional = const std::optional<at::Tensor>&;
+using SitesPointer = std::shared_ptr<Sites>;
+using RulebookPointer = std::shared_ptr<Rulebook>;
+
+// For calls that may wait for the device or compute on the CPU.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+at::Tensor or_undefined(Optional tensor) { return tensor.value_or(at::Tensor()); }
+
+struct Builder {
+  int device;
+  RulebookBuilder builder;
+};
+
+void define_rulebooks(py::module_& module) {
+  module.attr("SUBMANIFOLD") = static_cast<int>(Kind::kSubmanifold);
+  module.attr("REGULAR") = static_cast<int>(Kind::kRegular);
+  module.attr("TRANSPOSED") = static_cast<int>(Kind::kTransposed);
+
+  py::class_<Geometry>(module, "Geometry")
+      .def(py::init([](int kind, Axes kernel, Axes stride, Axes padding, Axes dilation, Axes output_padding) {
+        return Geometry{static_cast<Kind>(kind), std::move(kernel),   std::move(stride),
+                        std::move(padding),      std::move(dilation), std::move(output_padding)};
+      }))
+      .def("output_shape", [](const Geometry& geometry, Axes shape) {
+        return geometry.output_grid({1, std::move(shape)}).shape;
+      });
+
+  py::class_<Sites, SitesPointer>(module, "Sites")
+      .def(py::init([](const at::Tensor& indices, Axes shape, int64_t batch_size) {
+        const py::gil_scoped_release release;
+        return make_sites(indices, std::move(shape), batch_size);
+      }))
+      .def_property_readonly("rows", &Sites::rows)
+      .def_property_readonly("shape", [](const Sites& sites) { return sites.grid().shape; })
+      .def("validate", &Sites::validate, WithoutGil())
+      .def(
+          "indices",
+          [](const Sites& sites) {
+            const c10::InferenceMode with_version_counter(false);
+            return indices_of(sites);
+          },
+          WithoutGil());
+
+  py::class_<Rulebook, RulebookPointer>(module, "Rulebook")
+      .def(py::init([](const SitesPointer& sites, const Geometry& geometry) {
+             const py::gil_scoped_release release;
+             return Rulebook::build(TorchContext(torch_device(sites->device())), sites, geometry);
+           }),
+           py::arg("sites").none(false), py::arg("geometry"))
+      .def_static("from_table", &rulebook_from_entries, WithoutGil())
+      .def_property_readonly(
+          "output_sites",
+          [](const Rulebook& rulebook) { return std::const_pointer_cast<Sites>(rulebook.output_sites()); })
+      .def_property_readonly("input_rows", &Rulebook::input_rows)
+      .def_property_readonly("output_rows", &Rulebook::output_rows)
+      .def(
+          "table", [](const Rulebook& rulebook) { return entries_of(rulebook, false); }, WithoutGil())
+      .def(
+          "reverse_table", [](const Rulebook& rulebook) { return entries_of(rulebook, true); }, WithoutGil());
+
+  py::class_<Builder>(module, "RulebookBuilder")
+      .def(py::init([](const SitesPointer& sites, const Geometry& geometry) {
+             const py::gil_scoped_release release;
+             return Builder{sites->device(), {TorchContext(torch_device(sites->device())), sites, geometry}};
+           }),
+           py::arg("sites").none(false), py::arg("geometry"))
+      .def(
+          "finish", [](const Builder& self) { return self.builder.finish(TorchContext(torch_device(self.device))); },
+          WithoutGil());
+}
+
+void define_convolution(py::module_& module) {
+  module.def(
+      "conv",
+      [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
+         bool gather_scatter, bool allow_tf32) {
+        return conv({std::move(rulebook), inverse, gather_scatter, allow_tf32}, features, weight, or_undefined(bias));
+      },
+      WithoutGil());
+  module.def(
+      "conv_norm",
+      [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
+         bool gather_scatter, bool allow_tf32, Optional scale, Optional shift, Optional mean, Optional variance,
+         Optional tracked, bool use_batch_statistics, double momentum, double epsilon, bool relu) {
+        return conv_norm({std::move(rulebook), inverse, gather_scatter, allow_tf32}, features, weight,
+                         or_undefined(bias),
+                         {or_undefined(scale), or_undefined(shift), or_undefined(mean), or_undefined(variance),
+                          or_undefined(tracked), use_batch_statistics, momentum, epsilon, relu});
+      },
+      WithoutGil());
+  module.def(
+      "batch_norm",
+      [](const at::Tensor& features, Optional scale, Optional shift, Optional mean, Optional variance, Optional tracked,
+         bool use_batch_statistics, double momentum, double epsilon, bool relu) {
+        return batch_norm(features,
+                          {or_undefined(scale), or_undefined(shift), or_undefined(mean), or_undefined(variance),
+                           or_undefined(tracked), use_batch_statistics, momentum, epsilon, relu});
+      },
+      WithoutGil());
+
+  module.def("chosen_kernel", [](const at::Tensor& features, const at::Tensor& weight, RulebookPointer rulebook,
+                                 bool inverse, bool gather_scatter) {
+    return name_of(chosen_kernel({std::move(rulebook), inverse, gather_scatter}, features, weight));
+  });
+  module.def("override_choice", [](const std::string& kernel, const std::string& row_order) {
+    const std::map<std::string, Kernel> kernels = {
+        {"auto", Kernel::kAuto}, {"narrow", Kernel::kNarrow}, {"mma", Kernel::kMma}, {"wgmma", Kernel::kWgmma}};
+    const std::map<std::string, RowOrder> orders = {
+        {"auto", RowOrder::kAuto}, {"natural", RowOrder::kNatural}, {"sorted", RowOrder::kSorted}};
+    override_choice(kernels.at(kernel), orders.at(row_order));
+  });
+}
+
+// PyTorch's errors keep their Python types: ValueError, TypeError, OutOfMemoryError.
+void translate_error(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+}
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator(translate_error);
+#ifdef SPCONV_CUDA
+  module.attr("has_cuda") = true;
+#else
+  module.attr("has_cuda") = false;
+#endif
+  define_rulebooks(module);
+  define_convolution(module);
+}
+
+}  // namespace spconv::pytorch

@@ -1,0 +1,76 @@
+#include "rulebook.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include "context.h"
+
+namespace spconv::pytorch {
+
+namespace {
+at::Tensor view_of(const Context& context, const int32_t* data, int64_t rows, int64_t columns, int64_t pitch) {
+  const at::Device device = torch_device(context.device());
+  return at::for_blob(const_cast<int32_t*>(data), {rows, columns})
+      .strides({pitch, 1})
+      .options(at::TensorOptions(at::kInt).device(device))
+      .target_device(device)
+      .make_tensor();
+}
+
+at::Tensor copy_of(const TorchContext& context, const int32_t* data, int64_t rows, int64_t columns, int64_t pitch) {
+  at::Tensor copy = context.empty({rows, columns}, at::kInt);
+  if (copy.numel() > 0) copy.copy_(view_of(context, data, rows, columns, pitch));
+  return copy;
+}
+}  // namespace
+
+std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t> shape, int64_t batch_size) {
+  TORCH_CHECK_TYPE(indices.scalar_type() == at::kInt || indices.scalar_type() == at::kLong,
+                   "indices must be torch.int32 or torch.int64, not ", dtype_name(indices));
+  const auto columns = static_cast<int64_t>(1 + shape.size());
+  TORCH_CHECK_VALUE(indices.dim() == 2 && indices.size(1) == columns, "indices must be [rows, ", columns,
+                    "], a batch index and ", shape.size(), " coordinates, not ", indices.sizes());
+  const TorchContext context(indices.device());
+  return std::make_shared<Sites>(context, indices.contiguous().const_data_ptr(),
+                                 indices.scalar_type() == at::kInt ? IndexType::kInt32 : IndexType::kInt64,
+                                 indices.size(0), Grid{batch_size, std::move(shape)});
+}
+
+at::Tensor indices_of(const Sites& sites) {
+  sites.validate();
+  const TorchContext context(torch_device(sites.device()));
+  const int columns = 1 + sites.grid().ndim();
+  return copy_of(context, sites.coordinates(context), sites.rows(), columns, columns);
+}
+
+at::Tensor entries_of(const Rulebook& rulebook, bool reverse) {
+  const TorchContext context(torch_device(rulebook.device()));
+  const Table& table = reverse ? rulebook.reverse_table(context) : rulebook.table();
+  at::Tensor entries = copy_of(context, table.entries(context), table.taps(), table.rows(), table.pitch());
+  // A source that stands for a site's sum becomes that site's first row.
+  return reverse && rulebook.submanifold().first_row ? entries.fmod_(rulebook.output_rows()) : entries;
+}
+
+std::shared_ptr<Rulebook> rulebook_from_entries(const at::Tensor& entries, int64_t input_rows) {
+  TORCH_CHECK_TYPE(entries.scalar_type() == at::kInt, "a table must be torch.int32, not ", dtype_name(entries));
+  TORCH_CHECK_VALUE(entries.dim() == 2 && entries.size(0) >= 1 && entries.size(0) <= kMaxTaps &&
+                        entries.size(1) <= kMaxRows && input_rows >= 0 && input_rows <= kMaxRows,
+                    "a table must be [1 to ", kMaxTaps, " taps, rows], not ", entries.sizes(), " over ", input_rows,
+                    " input rows");
+  const TorchContext context(entries.device());
+  const auto taps = static_cast<int>(entries.size(0));
+  const int64_t rows = entries.size(1);
+  const int64_t pitch = Table::pitch_for(rows);
+  Buffer<int32_t> copy(context, taps * pitch);
+  if (rows > 0) {
+    TORCH_CHECK_VALUE(entries.min().item<int>() >= -1 && entries.max().item<int>() < input_rows,
+                      "a table's entries must be -1 or one of the ", input_rows, " input rows");
+    view_of(context, copy.on(context), taps, pitch, pitch).fill_(-1).narrow(1, 0, rows).copy_(entries);
+  }
+  auto rulebook =
+      std::make_shared<Rulebook>(context.device(), std::move(copy), taps, rows, input_rows, Rulebook::Submanifold{});
+  TORCH_CHECK_VALUE(entries.ge(0).sum().equal(entries_of(*rulebook, true).ge(0).sum()),
+                    "within one tap of a table, two output rows read the same input row");
+  return rulebook;
+}
+
+}  // namespace spconv::pytorch
