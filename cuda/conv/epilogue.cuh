@@ -14,6 +14,7 @@ struct alignas(16) Affines {
 
   // The block synchronizes before it reads them.
   __device__ void load(const GatherGemm& problem, int first_column) {
+    if (!problem.has_affine) return;
     for (int i = threadIdx.x; i < kColumns; i += blockDim.x) {
       of[i] = detail::affine_of<float>(problem.epilogue, min(first_column + i, problem.out_channels - 1));
     }
@@ -40,48 +41,20 @@ __device__ __forceinline__ void transpose_in_quad(uint32_t (&values)[4]) {
   }
 }
 
-// Stores 16 rows of kTiles * 8 columns. `rows` are the lane's two, and `affines` begins at `first_column`.
+// Stores 16 rows of kTiles * 8 columns. `rows` are the lane's two.
 template <class T, int kTiles>
-__device__ __forceinline__ void store_sums(const GatherGemm& problem, float (&sums)[kTiles][4], const int (&rows)[2],
-                                           int first_column, const detail::Affine<float>* affines) {
+__device__ __forceinline__ void store_rows(const GatherGemm& problem, const float (&sums)[kTiles][4],
+                                           const int (&rows)[2], int first_column) {
   const int t = threadIdx.x % 4;
   const int columns = problem.y_pitch - first_column;
-  const auto offset_of = [&](int row) { return int64_t{row} * problem.y_pitch + first_column; };
-  const float floor = problem.epilogue.relu ? 0.0F : -INFINITY;
-  const auto finish = [&](float value) { return value < floor ? floor : value; };  // keeps NaN, as fmax would not
-
-#pragma unroll
-  for (int tile = 0; tile < kTiles; ++tile) {
-    const float4 pair = *reinterpret_cast<const float4*>(affines + 8 * tile + 2 * t);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      sums[tile][2 * half] = fmaf(sums[tile][2 * half], pair.x, pair.y);
-      sums[tile][2 * half + 1] = fmaf(sums[tile][2 * half + 1], pair.z, pair.w);
-    }
-  }
-  if (problem.epilogue.residual != nullptr) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const T* residual = static_cast<const T*>(problem.epilogue.residual) + offset_of(rows[half]) + 2 * t;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        if (rows[half] >= problem.rows || 8 * tile >= columns) continue;
-        const auto pair = *reinterpret_cast<const detail::Pack<T, 2>*>(residual + 8 * tile);
-        sums[tile][2 * half] += detail::widen(pair.values[0]);
-        sums[tile][2 * half + 1] += detail::widen(pair.values[1]);
-      }
-    }
-  }
-
-  T* y = static_cast<T*>(problem.y);
+  const auto y_at = [&](int row) { return static_cast<T*>(problem.y) + int64_t{row} * problem.y_pitch + first_column; };
   if constexpr (sizeof(T) == 4) {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int half = i / kTiles;
       const int tile = i % kTiles;
       if (rows[half] >= problem.rows || 8 * tile >= columns) continue;
-      *reinterpret_cast<float2*>(y + offset_of(rows[half]) + 8 * tile + 2 * t) = {finish(sums[tile][2 * half]),
-                                                                                  finish(sums[tile][2 * half + 1])};
+      *reinterpret_cast<float2*>(y_at(rows[half]) + 8 * tile + 2 * t) = {sums[tile][2 * half], sums[tile][2 * half + 1]};
     }
   } else {
     // Four lanes trade four 8-column pieces, so that each stores 16 bytes.
@@ -92,16 +65,55 @@ __device__ __forceinline__ void store_sums(const GatherGemm& problem, float (&su
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* pair = &sums[(first + i) % kTiles][2 * ((first + i) / kTiles)];
-        values[i] = pack_pair<T>(finish(pair[0]), finish(pair[1]));
+        values[i] = pack_pair<T>(pair[0], pair[1]);
       }
       transpose_in_quad(values);
       const int row = kTiles == 2 ? (t < 2 ? rows[0] : rows[1]) : rows[first / kTiles];
       const int column = 8 * (kTiles == 2 ? t % 2 : first % kTiles + t);
       if (row < problem.rows && column < columns) {
-        *reinterpret_cast<uint4*>(y + offset_of(row) + column) = {values[0], values[1], values[2], values[3]};
+        *reinterpret_cast<uint4*>(y_at(row) + column) = {values[0], values[1], values[2], values[3]};
       }
     }
   }
+}
+
+// Applies the epilogue to a warp's sums and stores them. `affines` begins at `first_column`.
+template <class T, int kRowTiles, int kTiles>
+__device__ __forceinline__ void finish(const GatherGemm& problem, float (&sums)[kRowTiles][kTiles][4],
+                                       const int (&rows)[kRowTiles][2], int first_column,
+                                       const detail::Affine<float>* affines) {
+  const int t = threadIdx.x % 4;
+  const auto for_each_pair = [&](const auto& visit) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRowTiles; ++i) visit(&sums[i / 2][tile][2 * (i % 2)], rows[i / 2][i % 2], 8 * tile + 2 * t);
+    }
+  };
+  if (problem.has_affine) {
+    for_each_pair([&](float* pair, int /*row*/, int column) {
+      const float4 affine = *reinterpret_cast<const float4*>(affines + column);
+      pair[0] = fmaf(pair[0], affine.x, affine.y);
+      pair[1] = fmaf(pair[1], affine.z, affine.w);
+    });
+  }
+  if (problem.epilogue.residual != nullptr) {
+    for_each_pair([&](float* pair, int row, int column) {
+      if (row >= problem.rows || first_column + column >= problem.y_pitch) return;
+      const auto residual = *reinterpret_cast<const detail::Pack<T, 2>*>(
+          static_cast<const T*>(problem.epilogue.residual) + int64_t{row} * problem.y_pitch + first_column + column);
+      pair[0] += detail::widen(residual.values[0]);
+      pair[1] += detail::widen(residual.values[1]);
+    });
+  }
+  if (problem.epilogue.relu) {
+    for_each_pair([&](float* pair, int /*row*/, int /*column*/) {
+      pair[0] = relu(pair[0]);
+      pair[1] = relu(pair[1]);
+    });
+  }
+#pragma unroll
+  for (int m = 0; m < kRowTiles; ++m) store_rows<T>(problem, sums[m], rows[m], first_column);
 }
 
 }  // namespace spconv::cuda

@@ -149,12 +149,12 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   }
 
   __syncthreads();  // for the affines, had there been no step
+  int rows[kRowTiles][2];
 #pragma unroll
-  for (int m = 0; m < kRowTiles; ++m) {
-    const int position = first_position + warp_row + 16 * m + threadIdx.x % 32 / 4;
-    store_sums<T>(problem, sums[m], {row_at(problem, position), row_at(problem, position + 8)},
-                  first_column + warp_column, affines.of + warp_column);
+  for (int i = 0; i < 2 * kRowTiles; ++i) {
+    rows[i / 2][i % 2] = row_at(problem, first_position + warp_row + 8 * i + threadIdx.x % 32 / 4);
   }
+  finish<T>(problem, sums, rows, first_column + warp_column, affines.of + warp_column);
 #endif
 }
 }  // namespace

@@ -112,8 +112,7 @@ __global__ void __launch_bounds__(kThreads, kColumns == 16 ? 3 : 2)
         }
       }
     }
-    store_sums<T>(problem, sums[0], rows[0], 0, affines.of);
-    store_sums<T>(problem, sums[1], rows[1], 0, affines.of);
+    finish<T>(problem, sums, rows, 0, affines.of);
   }
 #endif
 }

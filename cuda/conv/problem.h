@@ -29,6 +29,7 @@ struct GatherGemm {
   int out_channels;
   int y_pitch;  // a multiple of 8
   Epilogue epilogue;
+  bool has_affine = false;  // the epilogue has a bias or a norm
 
   // Sorting moves the padding anywhere.
   int64_t positions() const { return order != nullptr ? pitch : rows; }

@@ -185,10 +185,8 @@ __device__ __forceinline__ void consume(const GatherGemm& problem, int half, int
     wait_for_wgmmas<0>();
     stages.release();
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      pin(sums[m]);
-      store_sums<T>(problem, sums[m], rows[m], first_column, affines.of);
-    }
+    for (int m = 0; m < kRowTiles; ++m) pin(sums[m]);
+    finish<T>(problem, sums, rows, first_column, affines.of);
   }
 }
 

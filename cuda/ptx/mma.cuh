@@ -53,6 +53,12 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
 #undef SPCONV_MMA
 }
 
+// Keeps NaN, as fmaxf would not.
+__device__ __forceinline__ float relu(float value) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+  return value;
+}
+
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   uint32_t packed;

@@ -1,6 +1,7 @@
 // A ring of shared-memory stages between one producer warpgroup and two consumer warpgroups (compute capability 9.0).
 #pragma once
 
+#include "portable/portable.h"
 #include "ptx/copy.cuh"
 
 namespace spconv::cuda {
@@ -20,7 +21,7 @@ class Pipeline {
 
   // Every thread makes one, and the block synchronizes before using it.
   __device__ Pipeline(const void* shared, int tensor_copies)
-      : base_((shared_address(shared) + kAlignment - 1) & -kAlignment) {
+      : base_(detail::round_up(shared_address(shared), kAlignment)) {
     if (threadIdx.x != 0) return;
     for (int stage = 0; stage < kStages; ++stage) {
       initialize(full(stage), kWarpgroup + tensor_copies);

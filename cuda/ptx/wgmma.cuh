@@ -34,7 +34,7 @@ __device__ __forceinline__ void wait_for_wgmmas() {
 template <int kTiles>
 __device__ __forceinline__ void pin(float (&sum)[kTiles][4]) {
 #pragma unroll
-  for (auto& tile : sum) asm volatile("" : "+f"(tile[0]), "+f"(tile[1]), "+f"(tile[2]), "+f"(tile[3])::"memory");
+  for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+f"(sum[i / 4][i % 4])::"memory");
 }
 
 // The instruction names each of its registers. Operands 0 and 1 are the descriptors.
