@@ -1,0 +1,33 @@
+"""Devices, and the global switches that every test starts from."""
+
+import pytest
+import torch
+
+from spconv._native import _C
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and skips without one")
+    config.addinivalue_line("markers", "sanitizer: a small case to run under compute-sanitizer")
+
+
+def pytest_collection_modifyitems(items):
+    if _C.has_cuda and torch.cuda.is_available():
+        return
+    reason = "PyTorch finds no GPU" if _C.has_cuda else "spconv was built without CUDA"
+    for item in items:
+        if item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    torch.manual_seed(0)
+    # Pointwise layers are PyTorch's own GEMM, which by default may sum in 16 bits.
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
