@@ -71,7 +71,7 @@ class SharedKeys(WindowedLayer):
         return ConvAlgo.MaskImplicitGemm  # Native is merely the default in 1.x, so it does not ask for the slow path
 
     def _new_entry(self, x: core.SparseConvTensor, plan: Plan) -> Entry:
-        return _TupleEntry(plan.window, plan.settings[:4], self.algo)
+        return _TupleEntry(plan.window, plan.sizes, self.algo)
 
     def _route(self, x: core.SparseConvTensor, plan: Plan) -> tuple[core.SparseConvTensor, _C.Rulebook]:
         out = assignable_copy(x)

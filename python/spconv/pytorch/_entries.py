@@ -13,7 +13,7 @@ from spconv.pytorch._sites import SiteSet
 from spconv.pytorch._window import Window
 from torch import Tensor
 
-Sizes = tuple[list[int], ...]  # the layer's kernel_size, stride, padding and dilation
+Sizes = tuple[list[int], ...]  # the layer's kernel_size, stride, padding, dilation and output_padding
 
 
 class Entry:

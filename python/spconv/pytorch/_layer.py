@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from operator import itemgetter
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from spconv._native import _C
-from spconv.core import ConvAlgo
+from spconv.core import Activation, ConvAlgo
 from spconv.pytorch._entries import Entry, ImplicitGemmIndiceData, IndiceData
 from spconv.pytorch._sites import Forecast, SiteSet
 from spconv.pytorch._window import Size, expand_nd, window_of
@@ -18,27 +17,35 @@ from spconv.pytorch.modules import SparseModule
 from torch import Tensor, nn
 
 _SIZES = ("kernel_size", "stride", "padding", "dilation", "output_padding")
-_settings_of = itemgetter(*_SIZES, "subm", "transposed", "inverse", "groups")
+_SETTINGS = frozenset((*_SIZES, "subm", "transposed", "inverse", "groups", "indice_key", "algo", "act_type"))
 _VOXEL_COUNT = "max_num_voxels_during_training"
 _NATIVE = ConvAlgo.Native
 
 
 class Plan:
-    """What follows from a layer's settings, worked out once."""
+    """A layer's settings and what follows from them, gathered once: reading a module's attributes is slow.
 
-    __slots__ = ("forecast", "is_pointwise", "reads_weight_as_matrix", "settings", "window")
+    Assigning a setting drops the plan. The sizes are lists that may also be edited in place, hence `live_sizes`.
+    """
 
     def __init__(self, layer: WindowedLayer) -> None:
         for name, least in zip(_SIZES, (1, 1, 0, 1, 0), strict=True):
             if min(getattr(layer, name)) < least and not (layer.subm and name in ("stride", "padding")):
                 raise ValueError(f"{name} must be at least {least} on every axis, got {getattr(layer, name)}")
-        self.settings = tuple(v[:] if isinstance(v, list) else v for v in _settings_of(layer.__dict__))
-        sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.output_padding
-        self.window = window_of(layer.ndim, *sizes, layer.subm, layer.transposed)
+        self.live_sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.output_padding
+        self.sizes = tuple(size[:] for size in self.live_sizes)
+        self.ndim = layer.ndim
+        self.window = window_of(layer.ndim, *self.live_sizes, layer.subm, layer.transposed)
         self.forecast = Forecast()
+        self.key = layer.indice_key
+        self.inverse = layer.inverse
+        self.is_grouped = layer.groups != 1
+        self.algo = layer._algo_used()
+        self.activates = getattr(layer, "act_type", None) not in (None, Activation.None_)
         self.is_pointwise = math.prod(layer.kernel_size) == 1 and (layer.subm or layer._keeps_sites())
         # Every spconv release reads such a weight's memory as [in, out], whatever its shape says.
-        self.reads_weight_as_matrix = self.is_pointwise and layer.groups == 1
+        self.reads_weight_as_matrix = self.is_pointwise and not self.is_grouped
+        self.weight_is_native = layer._layout == "KRSC" and not self.reads_weight_as_matrix
 
 
 def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -46,6 +53,7 @@ def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: s
 
 
 class WindowedLayer(SparseModule):
+    _layout: ClassVar[str] = "KRSC"  # of the weight, in layers that have one
     _plan: Plan | None = None
 
     def __init__(
@@ -89,8 +97,9 @@ class WindowedLayer(SparseModule):
         self._current_plan()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SIZES and "ndim" in self.__dict__:
-            value = expand_nd(self.ndim, value)
+        if name in _SETTINGS and "ndim" in self.__dict__:
+            self.__dict__.pop("_plan", None)
+            value = expand_nd(self.ndim, value) if name in _SIZES else value
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,36 +129,41 @@ class WindowedLayer(SparseModule):
 
     def _current_plan(self) -> Plan:
         plan = self._plan
-        if plan is None or plan.settings != _settings_of(self.__dict__):  # settings are public, and lists
+        if plan is None or plan.sizes != plan.live_sizes:
             plan = self.__dict__["_plan"] = Plan(self)
         return plan
 
     def _plan_for(self, x: SparseConvTensor) -> Plan:
+        plan = self._plan
+        if plan is None or plan.sizes != plan.live_sizes:
+            plan = self._current_plan()
         if not isinstance(x, SparseConvTensor):
             raise TypeError(f"{type(self).__name__} takes a SparseConvTensor, got {type(x).__name__}")
-        if len(x._shape) != self.ndim:
+        if len(x._shape) != plan.ndim:
             raise ValueError(
                 f"{type(self).__name__} takes {self.ndim} spatial axes and indices [rows, {1 + self.ndim}], "
                 f"got spatial_shape {x._shape} and indices {list(x.indices.shape)}"
             )
         if _tracing_state():
             raise _tracing_error()
-        return self._current_plan()
+        return plan
 
     def _route(self, x: SparseConvTensor, plan: Plan) -> tuple[SparseConvTensor, _C.Rulebook]:
         """The output, still holding the input's features, and the rulebook that leads to it."""
         out = x.replace_feature(x._features)
         entries = out.indice_dict = x.indice_dict.copy()
-        key = self.indice_key
+        key = plan.key
         entry = None if key is None else entries.get(key)
-        if self.inverse:
+        if plan.inverse:
             self._check_inverse(x, entry, plan)
             assert entry is not None
             out._move_to(entry._input)
         elif entry is None:
             return out, self._build(x, out, plan)
-        elif entry._window is plan.window and self.subm:
-            self._check_sites(x, entry._input)
+        elif entry._window is plan.window and plan.window.is_submanifold:
+            sites = entry._input
+            if x._coordinates.sites is not sites or x._shape != sites.shape:
+                self._check_sites(x, sites)
         elif self.subm:
             raise ValueError(
                 f"indice_key {key!r} holds a rulebook for {entry._window}, but this layer has {plan.window}"
@@ -168,14 +182,14 @@ class WindowedLayer(SparseModule):
             out._move_to(output)
             if self.record_voxel_count and (count := self.get_max_num_voxels()) is not None:
                 count.clamp_(min=output.rows)
-        if self.indice_key is not None:
-            entry = out.indice_dict[self.indice_key] = self._new_entry(x, plan)
+        if plan.key is not None:
+            entry = out.indice_dict[plan.key] = self._new_entry(x, plan)
             entry._input, entry._output, entry._rulebook = sites, output, rulebook
         return rulebook
 
     def _new_entry(self, x: SparseConvTensor, plan: Plan) -> Entry:
-        algo = x.force_algo or self.algo
-        return (IndiceData if algo is _NATIVE else ImplicitGemmIndiceData)(plan.window, plan.settings[:4], algo)
+        algo = x.force_algo or plan.algo
+        return (IndiceData if algo is _NATIVE else ImplicitGemmIndiceData)(plan.window, plan.sizes, algo)
 
     def _missing_key(self, x: SparseConvTensor) -> ValueError:
         return ValueError(

@@ -18,7 +18,6 @@ from spconv.pytorch.core import SparseConvTensor
 from torch import Tensor, nn
 
 _NATIVE = ConvAlgo.Native
-_NO_ACTIVATION = Activation.None_
 
 
 class SparseConvolution(WindowedLayer):
@@ -37,7 +36,6 @@ class SparseConvolution(WindowedLayer):
     kernels always take the fused path.
     """
 
-    _layout: ClassVar[str] = "KRSC"
     weight: nn.Parameter
     bias: nn.Parameter | None
 
@@ -128,12 +126,13 @@ class SparseConvolution(WindowedLayer):
         features = x._features
         weight: Any
         try:  # nn.Module's attribute lookup costs a microsecond
-            weight, bias = self._parameters["weight"], self._parameters["bias"]
+            parameters = self._parameters
+            weight, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # parametrized, or replicated
             weight, bias = self.weight, self.bias
 
         # A pointwise layer stores no rulebook, so the inverse of one finds none.
-        if plan.is_pointwise and not (self.inverse and x.find_indice_pair(self.indice_key) is not None):
+        if plan.is_pointwise and not (plan.inverse and x.find_indice_pair(plan.key) is not None):
             coordinates, sites = x._sites()
             sites.native.validate()
             out = self._output_like(x)
@@ -141,15 +140,17 @@ class SparseConvolution(WindowedLayer):
             features = self._pointwise(features, weight, bias)
         else:
             out, rulebook = self._route(x, plan)
-            if plan.reads_weight_as_matrix or self._layout != "KRSC":
+            if not plan.weight_is_native:
                 weight = self._native_weight(x, weight, plan)
-            inverse = self.inverse
-            gather, tf32 = (x.force_algo or self._algo_used()) is _NATIVE, constants.SPCONV_ALLOW_TF32
-            if self.groups != 1:
+            inverse = plan.inverse
+            gather, tf32 = (x.force_algo or plan.algo) is _NATIVE, constants.SPCONV_ALLOW_TF32
+            if plan.is_grouped:
                 features = self._convolve_groups(features, weight, bias, rulebook, gather)
             else:
-                if norm is not None and self.act_type is _NO_ACTIVATION:
-                    arguments = native_arguments(norm, relu, rulebook.input_rows if inverse else rulebook.output_rows)
+                if norm is not None and not plan.activates:
+                    # An output that has no snapshot yet lies on the input's rows.
+                    known = out._coordinates.sites
+                    arguments = native_arguments(norm, relu, len(features) if known is None else known.rows)
                     if arguments is not None:
                         out._features = _C.conv_norm(
                             features, weight, bias, rulebook, inverse, gather, tf32, *arguments
@@ -161,7 +162,7 @@ class SparseConvolution(WindowedLayer):
             if add_input._features.shape != features.shape:
                 raise ValueError(f"add_input is {list(add_input._features.shape)}, the result {list(features.shape)}")
             features = features + add_input._features
-        if self.act_type is not _NO_ACTIVATION:
+        if plan.activates:
             features = self._activate(features)
         out._features = features if norm is None else normalize(features, norm, relu)
         return out
@@ -207,7 +208,7 @@ class SparseConvolution(WindowedLayer):
 
     def _activate(self, features: Tensor) -> Tensor:
         name = getattr(self.act_type, "name", self.act_type)
-        if name in (None, "None_"):
+        if name == "None_":
             return features
         if name == "ReLU":
             return torch.relu(features)
