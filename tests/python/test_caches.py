@@ -138,7 +138,11 @@ def test_nothing_is_kept_between_inputs(built):
 
 
 def test_the_search_for_new_sites_starts_early(built, device):
-    first, down, pool = sp.SubMConv3d(4, 4, 3).to(device), sp.SparseConv3d(4, 4, 3, 2, 1).to(device), sp.SparseMaxPool3d(2)
+    first, down, pool = (
+        sp.SubMConv3d(4, 4, 3).to(device),
+        sp.SparseConv3d(4, 4, 3, 2, 1).to(device),
+        sp.SparseMaxPool3d(2),
+    )
     x = sparse(random_sites(device=device))
     expected = pool(down(first(rebuilt(x))))
     built.clear()

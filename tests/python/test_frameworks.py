@@ -24,7 +24,10 @@ def test_openpcdet(monkeypatch):
     voxels = spconv.utils.VoxelGeneratorV2(**GRID).generate(POINTS)
     indices = torch.from_numpy(np.pad(voxels["coordinates"], ((0, 0), (1, 0)))).int()
     x = sp.SparseConvTensor(
-        features=torch.from_numpy(voxels["voxels"]).sum(1), indices=indices, spatial_shape=np.array([5, 4, 4]), batch_size=1
+        features=torch.from_numpy(voxels["voxels"]).sum(1),
+        indices=indices,
+        spatial_shape=np.array([5, 4, 4]),
+        batch_size=1,
     )
     assert "replace_feature" in x.__dir__()
     assert sp.SubMConv3d(4, 2, 3, padding=1)(x).dense()[0].any(0).nonzero().tolist() == [[0, 0, 3], [2, 1, 0]]
@@ -53,7 +56,12 @@ def test_voxelnext_merges_levels_in_place(device):
 
 def test_mmdetection3d(device):
     assert spconv.__version__ >= "2.0.0"
-    for kind, dims in ("SparseConv", "234"), ("SubMConv", "234"), ("SparseConvTranspose", "23"), ("SparseInverseConv", "23"):
+    for kind, dims in (
+        ("SparseConv", "234"),
+        ("SubMConv", "234"),
+        ("SparseConvTranspose", "23"),
+        ("SparseInverseConv", "23"),
+    ):
         assert [getattr(sp, f"{kind}{n}d")(1, 1, 3, indice_key="a").ndim for n in dims] == list(map(int, dims))
 
     class BasicBlock(nn.Module):
@@ -74,7 +82,11 @@ def test_mmdetection3d(device):
     net.add_module("block", SparseBasicBlock(4).to(device).double())
     net.load_state_dict(net.state_dict())
     features = sparse(sites, 4, torch.float64).features
-    y = net(sp.SparseConvTensor(features, sites.indices, torch.tensor(sites.shape, device=device), sites.indices[:, 0].max() + 1))
+    y = net(
+        sp.SparseConvTensor(
+            features, sites.indices, torch.tensor(sites.shape, device=device), sites.indices[:, 0].max() + 1
+        )
+    )
     expected = Pairs(usual_geometry("subm"), sites).convolve(features, net.block.conv.weight) + features
     torch.testing.assert_close(y.features, expected)
 
@@ -108,11 +120,20 @@ def test_centerpoint(device):
 
 
 def test_trellis(device):
-    sites, layer = random_sites(device=device), sp.SubMConv3d(4, 4, 3, dilation=1, indice_key="res", algo=None).to(device)
+    sites, layer = (
+        random_sites(device=device),
+        sp.SubMConv3d(4, 4, 3, dilation=1, indice_key="res", algo=None).to(device),
+    )
     first = layer(sparse(Sites(sites.indices, list(sites.indices.max(0)[0] + 1)[1:], 2)))
     features = torch.randn(len(sites), 2, 2, device=device)
     x = sp.SparseConvTensor(
-        first.features, first.indices, first.spatial_shape, first.batch_size, first.grid, first.voxel_num, first.indice_dict
+        first.features,
+        first.indices,
+        first.spatial_shape,
+        first.batch_size,
+        first.grid,
+        first.voxel_num,
+        first.indice_dict,
     )
     x._features = features
     for name in "benchmark", "benchmark_record", "thrust_allocator", "_timer", "force_algo", "int8_scale":
@@ -179,12 +200,16 @@ def test_second_pytorch(device):
 
 def distributed_network(device):
     torch.manual_seed(0)
-    net = sp.SparseSequential(sp.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), sp.SparseConv3d(4, 4, 2, 2), sp.ToDense())
+    net = sp.SparseSequential(
+        sp.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), sp.SparseConv3d(4, 4, 2, 2), sp.ToDense()
+    )
     return net.to(device, torch.float64)
 
 
 def distributed_input(rows, device):
-    return sparse(random_sites(rows, device=device), torch.arange(rows * 4.0, device=device).double().sin().view(rows, 4))
+    return sparse(
+        random_sites(rows, device=device), torch.arange(rows * 4.0, device=device).double().sin().view(rows, 4)
+    )
 
 
 def distributed_step(rank, device, folder):

@@ -41,7 +41,9 @@ def test_no_rows(name, dtype, device):
 @pytest.mark.sanitizer
 def test_a_layer_may_lose_every_row(device):
     down = sp.SparseConv3d(1, 3, 3, 2, indice_key="a").to(device)
-    rest = sp.SparseSequential(sp.SubMConv3d(3, 3, 3), nn.BatchNorm1d(3), nn.ReLU(), sp.SparseInverseConv3d(3, 2, 3, "a"))
+    rest = sp.SparseSequential(
+        sp.SubMConv3d(3, 3, 3), nn.BatchNorm1d(3), nn.ReLU(), sp.SparseInverseConv3d(3, 2, 3, "a")
+    )
     x = listed([[0, 7, 2, 2]], [1], [8, 8, 8], device=device)
     middle = down(x)
     assert (middle.features.shape, middle.spatial_shape) == ((0, 3), [3, 3, 3])
@@ -100,7 +102,12 @@ def test_int64_indices(name, device):
     ],
 )
 def test_malformed_tensors(change, error, message):
-    good = {"features": torch.zeros(5, 2), "indices": torch.zeros(5, 4).int(), "spatial_shape": [2] * 3, "batch_size": 1}
+    good = {
+        "features": torch.zeros(5, 2),
+        "indices": torch.zeros(5, 4).int(),
+        "spatial_shape": [2] * 3,
+        "batch_size": 1,
+    }
     with pytest.raises(error, match=message):
         sp.SparseConvTensor(**good | change)
 

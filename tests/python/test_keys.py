@@ -68,7 +68,12 @@ def test_a_key_from_other_sites_is_refused(layer):
 
 @pytest.mark.parametrize(
     "down",
-    [sp.SparseConv3d(4, 4, 3, 2, 1), sp.SparseMaxPool3d(3, 2, 1), sp.SparseAvgPool3d(3), sp.SparseConvTranspose3d(4, 4, 3)],
+    [
+        sp.SparseConv3d(4, 4, 3, 2, 1),
+        sp.SparseMaxPool3d(3, 2, 1),
+        sp.SparseAvgPool3d(3),
+        sp.SparseConvTranspose3d(4, 4, 3),
+    ],
     ids=lambda layer: type(layer).__name__,
 )
 def test_inverse_restores_rows_order_and_shape(down, device):
@@ -130,7 +135,9 @@ def test_functions_on_pairs(kind, duplicates, device):
     features = torch.randn(len(reference.input), 3, dtype=torch.float64, device=device, requires_grad=True)
     weight = torch.randn(5, 3, 3, 3, 3, dtype=torch.float64, device=device, requires_grad=True)
     function = {"subm": functional.indice_subm_conv, "inverse": functional.indice_inverse_conv}
-    y = function.get(kind, functional.indice_conv)(features, weight, pairs, counts, len(reference.output), sp.ConvAlgo.Native)
+    y = function.get(kind, functional.indice_conv)(
+        features, weight, pairs, counts, len(reference.output), sp.ConvAlgo.Native
+    )
     expected = reference.convolve(features, weight)
     torch.testing.assert_close(y, expected)
     torch.testing.assert_close(*(torch.autograd.grad(t.square().sum(), [features, weight]) for t in (y, expected)))

@@ -4,7 +4,18 @@ import math
 
 import pytest
 import torch
-from cases import DTYPES, assert_on_sites, draw, listed, mismatch, random_case, random_sites, rounding, sparse, sum_error
+from cases import (
+    DTYPES,
+    assert_on_sites,
+    draw,
+    listed,
+    mismatch,
+    random_case,
+    random_sites,
+    rounding,
+    sparse,
+    sum_error,
+)
 from reference import Geometry, Pairs
 from torch.nn import functional as F
 
@@ -76,7 +87,10 @@ def test_matches_dense_pooling(mode, device):
     else:
         expected = reference.output.gather(F.max_pool3d(sites.scatter(features, -math.inf), 3, 2, 1))
         expected = expected.relu() if mode == "max" else expected
-    actual, upstream = pool_layer(mode, reference.geometry)(sparse(sites, features)).features, torch.randn_like(expected)
+    actual, upstream = (
+        pool_layer(mode, reference.geometry)(sparse(sites, features)).features,
+        torch.randn_like(expected),
+    )
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, features, upstream) for y in (actual, expected)))
 

@@ -49,7 +49,11 @@ def test_layers_match_dense(kind, device):
 
 @pytest.mark.parametrize("kernel", [1, 3])
 def test_groups(kernel):
-    old, new, x = spconv.SubMConv3d(4, 6, kernel, groups=2), sp.SubMConv3d(4, 6, kernel, groups=2), sparse(random_sites())
+    old, new, x = (
+        spconv.SubMConv3d(4, 6, kernel, groups=2),
+        sp.SubMConv3d(4, 6, kernel, groups=2),
+        sparse(random_sites()),
+    )
     new.load_state_dict({"weight": old.weight.movedim(-1, 0), "bias": old.bias})
     torch.testing.assert_close(old(x).features, new(x).features)
 
@@ -86,7 +90,8 @@ def test_one_dict_is_shared():
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [((1, 3, 3), (3, 1, 3)), ((3, 1, 1), (1, 3, 1)), ((3, 1, 1), (1, 1, 3)), ((1, 3, 3), (3, 3, 3))]
+    ("first", "second"),
+    [((1, 3, 3), (3, 1, 3)), ((3, 1, 1), (1, 3, 1)), ((3, 1, 1), (1, 1, 3)), ((1, 3, 3), (3, 3, 3))],
 )
 def test_cylinder3d_runs_on_the_first_geometry(first, second, device):
     sites = random_sites(device=device)
@@ -146,7 +151,9 @@ def test_tables_take_their_second_input():
 def test_ops_and_functional():
     x = sparse(random_sites(), api=spconv)
     layers = spconv.SubMConv3d(4, 5, 3, bias=False), spconv.SparseConv3d(4, 5, 3, bias=False, indice_key="a")
-    for layer, function in zip(layers, (spconv.functional.indice_subm_conv, spconv.functional.indice_conv), strict=True):
+    for layer, function in zip(
+        layers, (spconv.functional.indice_subm_conv, spconv.functional.indice_conv), strict=True
+    ):
         indices, *pairs = spconv.ops.get_indice_pairs(x.indices, x.batch_size, x.spatial_shape, subm=layer.subm)
         y = layer(x)
         torch.testing.assert_close(function(x.features, layer.weight, *pairs, len(indices), layer.algo), y.features)
