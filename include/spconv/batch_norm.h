@@ -1,0 +1,40 @@
+// Batch normalization with an optional ReLU, and its gradient. CUDA only, and absent from a CPU build.
+//
+//   y = relu((x - mean) / sqrt(variance + epsilon) * scale + shift)
+//
+// x, y and their gradients are [rows, channels], contiguous and aligned to 16 bytes. Arithmetic is in fp32.
+#pragma once
+
+#include "spconv/context.h"
+
+namespace spconv {
+
+struct BatchNorm {
+  int64_t rows = 0;                         // at least 1; at least 2 for batch statistics
+  int channels = 0;                         // at least 1
+  DType dtype = DType::kFloat32;            // of x, y and their gradients; not fp64
+  DType parameter_dtype = DType::kFloat32;  // of scale, shift, their gradients and the running statistics
+  const void* scale = nullptr;              // optional
+  const void* shift = nullptr;              // optional
+  bool use_batch_statistics = true;
+  double epsilon = 1e-5;
+  bool relu = false;
+};
+
+// With batch statistics these are optional, and updated. Without, they are required, and only read.
+struct RunningStatistics {
+  void* mean = nullptr;
+  void* variance = nullptr;  // unbiased
+  double momentum = 0.1;
+  int64_t* batches = nullptr;  // optional; goes up by one either way
+};
+
+// `saved` is optional, [2, channels]. It receives the mean and the inverse deviation, which the gradient needs.
+void batch_norm(const Context& context, const BatchNorm& norm, const RunningStatistics& running, const void* x, void* y,
+                float* saved);
+
+// Each of the three results is optional. Needs no y: the ReLU's mask is computed again from x.
+void batch_norm_gradient(const Context& context, const BatchNorm& norm, const float* saved, const void* x,
+                         const void* y_grad, void* x_grad, void* scale_grad, void* shift_grad);
+
+}  // namespace spconv

@@ -1,0 +1,198 @@
+// Each thread owns a few channels of one row and gathers into them in tap order, so nothing needs an atomic.
+#include "spconv/pooling.h"
+
+#include "portable/for_each.h"
+#include "portable/scalar.h"
+#include "require.h"
+
+namespace spconv {
+namespace detail {
+namespace {
+
+struct Windows {
+  const int32_t* entries;
+  int64_t pitch;
+  int taps;
+
+  Windows(const Context& context, const Table& table)
+      : entries(table.entries(context)), pitch(table.pitch()), taps(table.taps()) {}
+
+  // Calls visitor(source) for each source that the row reads. Entries are loaded in batches, to overlap their latency.
+  template <class Visitor>
+  SPCONV_HD void visit(int64_t row, Visitor&& visitor) const {
+    constexpr int kBatch = 4;
+    for (int first = 0; first < taps; first += kBatch) {
+      int32_t sources[kBatch];
+      SPCONV_UNROLL
+      for (int i = 0; i < kBatch; ++i) sources[i] = first + i < taps ? entries[(first + i) * pitch + row] : -1;
+      SPCONV_UNROLL
+      for (const int32_t source : sources) {
+        if (source >= 0) visitor(int64_t{source});
+      }
+    }
+  }
+};
+
+template <class T, int N>
+SPCONV_HD Pack<T, N> narrow(const Wide<T> (&values)[N]) {
+  Pack<T, N> pack;
+  SPCONV_UNROLL
+  for (int i = 0; i < N; ++i) pack.values[i] = T(values[i]);
+  return pack;
+}
+
+template <class T, int N>
+struct Maximum {
+  Windows windows;
+  int width;
+  bool floor_at_zero;
+  const Pack<T, N>* x;
+  Pack<T, N>* y;
+
+  SPCONV_HD void operator()(int64_t row, int column) const {
+    Wide<T> best[N] = {};
+    bool started = floor_at_zero;
+    windows.visit(row, [&](int64_t source) {
+      const Pack<T, N> pack = x[source * width + column];
+      SPCONV_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const Wide<T> value = widen(pack.values[i]);
+        if (!started || value > best[i] || std::isnan(value)) best[i] = value;
+      }
+      started = true;
+    });
+    y[row * width + column] = narrow<T>(best);
+  }
+};
+
+// Sums `in` over the sources whose value equals the row's own. Either table serves, so it is its own transpose.
+template <class T, int N>
+struct SumOfMatches {
+  Windows windows;
+  int width;
+  const Pack<T, N>*row_values, *source_values, *in;
+  Pack<T, N>* out;
+
+  SPCONV_HD void operator()(int64_t row, int column) const {
+    const Pack<T, N> own = row_values[row * width + column];
+    Wide<T> sum[N] = {};
+    windows.visit(row, [&](int64_t source) {
+      const Pack<T, N> other = source_values[source * width + column], share = in[source * width + column];
+      SPCONV_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const Wide<T> a = widen(own.values[i]), b = widen(other.values[i]);
+        if (a == b || (std::isnan(a) && std::isnan(b))) sum[i] += widen(share.values[i]);
+      }
+    });
+    out[row * width + column] = narrow<T>(sum);
+  }
+};
+
+// Sums `in` over the sources. Divides each by its own count if those are given, and otherwise the sum by the row's.
+template <class T, int N>
+struct Average {
+  Windows windows;
+  int width;
+  const int32_t* source_counts;
+  const Pack<T, N>* in;
+  Pack<T, N>* out;
+
+  SPCONV_HD void operator()(int64_t row, int column) const {
+    Wide<T> sum[N] = {};
+    int count = 0;
+    windows.visit(row, [&](int64_t source) {
+      const Pack<T, N> pack = in[source * width + column];
+      const Wide<T> weight = source_counts != nullptr ? 1 / static_cast<Wide<T>>(source_counts[source]) : 1;
+      SPCONV_UNROLL
+      for (int i = 0; i < N; ++i) sum[i] += weight * widen(pack.values[i]);
+      ++count;
+    });
+    if (source_counts == nullptr && count > 1) {
+      SPCONV_UNROLL
+      for (int i = 0; i < N; ++i) sum[i] /= static_cast<Wide<T>>(count);
+    }
+    out[row * width + column] = narrow<T>(sum);
+  }
+};
+
+struct CountSources {
+  Windows windows;
+  int32_t* counts;
+
+  SPCONV_HD void operator()(int64_t row) const {
+    int32_t count = 0;
+    windows.visit(row, [&](int64_t /*source*/) { ++count; });
+    counts[row] = count;
+  }
+};
+
+// An untyped array that becomes whichever pointer a functor's field needs.
+template <class Void>
+struct Untyped {
+  Void* data;
+
+  template <class T>
+  operator T*() const {  // NOLINT(google-explicit-constructor)
+    return static_cast<T*>(data);
+  }
+};
+using In = Untyped<const void>;
+using Out = Untyped<void>;
+
+// Runs Body<element type, widest pack that divides the channels> on the rows of the table.
+template <template <class, int> class Body, class... Fields>
+void gather(const Context& context, const Pooling& pooling, const Table& table, Fields... fields) {
+  const Windows windows(context, table);
+  with_type(pooling.dtype, [&](auto element) {
+    using T = decltype(element);
+    constexpr int kPack = 16 / sizeof(T);
+    if (pooling.channels % kPack == 0) {
+      const int width = pooling.channels / kPack;
+      for_each_cell(context, table.rows(), width, Body<T, kPack>{windows, width, fields...});
+    } else {
+      for_each_cell(context, table.rows(), pooling.channels, Body<T, 1>{windows, pooling.channels, fields...});
+    }
+  });
+}
+
+const Rulebook& checked_rulebook(const Context& context, const Pooling& pooling) {
+  require(pooling.rulebook != nullptr, "pooling needs a rulebook");
+  require(pooling.rulebook->device() == context.device(), "the rulebook is on another device than the context");
+  require(pooling.channels >= 0, "the channel count must not be negative, but is ", pooling.channels);
+  require(!pooling.rulebook->submanifold().first_row, "submanifold pooling does not accept duplicate coordinates");
+  return *pooling.rulebook;
+}
+
+}  // namespace
+}  // namespace detail
+
+using namespace detail;  // NOLINT(google-build-using-namespace)
+
+void max_pool(const Context& context, const Pooling& pooling, const void* x, void* y, bool floor_at_zero) {
+  gather<Maximum>(context, pooling, checked_rulebook(context, pooling).table(), floor_at_zero, In{x}, Out{y});
+}
+
+void max_pool_gradient(const Context& context, const Pooling& pooling, const void* x, const void* y, const void* y_grad,
+                       void* x_grad) {
+  const Table& reverse = checked_rulebook(context, pooling).reverse_table(context);
+  gather<SumOfMatches>(context, pooling, reverse, In{x}, In{y}, In{y_grad}, Out{x_grad});
+}
+
+void max_pool_tangent(const Context& context, const Pooling& pooling, const void* x, const void* y,
+                      const void* x_tangent, void* y_tangent) {
+  const Table& table = checked_rulebook(context, pooling).table();
+  gather<SumOfMatches>(context, pooling, table, In{y}, In{x}, In{x_tangent}, Out{y_tangent});
+}
+
+void average_pool(const Context& context, const Pooling& pooling, const void* x, void* y) {
+  gather<Average>(context, pooling, checked_rulebook(context, pooling).table(), nullptr, In{x}, Out{y});
+}
+
+void average_pool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad) {
+  const Rulebook& rulebook = checked_rulebook(context, pooling);
+  const Buffer<int32_t> counts(context, rulebook.output_rows());
+  for_each(context, rulebook.output_rows(), CountSources{Windows(context, rulebook.table()), counts.on(context)});
+  gather<Average>(context, pooling, rulebook.reverse_table(context), counts.on(context), In{y_grad}, Out{x_grad});
+}
+
+}  // namespace spconv

@@ -1,0 +1,232 @@
+// A stable sort by cell puts each voxel's points into one run, in input order. The head of a run is the point that
+// opens the voxel, so a scan over those points numbers the voxels by first appearance. No step depends on timing.
+#include "spconv/voxelizer.h"
+
+#include <limits>
+
+#include "bytes.h"
+#include "portable/for_each.h"
+#include "portable/scalar.h"
+#include "portable/sort.h"
+#include "require.h"
+
+namespace spconv {
+namespace detail {
+namespace {
+
+// A key is a cell's row-major position with x fastest; `volume` is the key of dropped points.
+struct Cells {
+  int ndim;
+  int32_t shape[kMaxDims] = {};
+  uint64_t volume = 1;
+
+  explicit Cells(const std::vector<int64_t>& sizes) : ndim(static_cast<int>(sizes.size())) {
+    for (int axis = 0; axis < ndim; ++axis) {
+      shape[axis] = static_cast<int32_t>(sizes[axis]);
+      volume *= sizes[axis];
+    }
+  }
+};
+
+template <class T>
+struct FindCells {
+  Cells cells;
+  float low[kMaxDims], size[kMaxDims];
+  const T* points;
+  int columns;
+  uint64_t* keys;
+  int32_t* order;
+
+  SPCONV_HD void operator()(int64_t point) const {
+    uint64_t key = 0;
+    bool inside = true;
+    SPCONV_UNROLL
+    for (int axis = kMaxDims - 1; axis >= 0; --axis) {
+      if (axis >= cells.ndim) continue;
+      // Truncation is floor for what passes this test, and NaN fails it.
+      const Wide<T> cell = (widen(points[point * columns + axis]) - low[axis]) / size[axis];
+      inside = inside && cell >= 0 && static_cast<double>(cell) < cells.shape[axis];
+      if (inside) key = key * cells.shape[axis] + static_cast<int32_t>(cell);
+    }
+    keys[point] = inside ? key : cells.volume;
+    order[point] = static_cast<int32_t>(point);
+  }
+};
+
+struct Runs {
+  Cells cells;
+  const uint64_t* keys;
+  const int32_t* order;
+  int64_t count;
+
+  SPCONV_HD bool is_head(int64_t i) const { return keys[i] != cells.volume && (i == 0 || keys[i - 1] != keys[i]); }
+
+  // The first position in [begin, end) whose key is not below `key`, or `end`.
+  SPCONV_HD int64_t lower_bound(int64_t begin, int64_t end, uint64_t key) const {
+    while (begin < end) {
+      const int64_t middle = (begin + end) / 2;
+      if (keys[middle] < key) {
+        begin = middle + 1;
+      } else {
+        end = middle;
+      }
+    }
+    return begin;
+  }
+
+  // Runs are mostly short, so the search widens from i.
+  SPCONV_HD int64_t head_of(int64_t i) const {
+    int64_t reach = 1;
+    while (reach <= i && keys[i - reach] == keys[i]) reach *= 2;
+    return lower_bound(reach <= i ? i - reach + 1 : 0, i, keys[i]);
+  }
+};
+
+struct MarkOpeners {
+  Runs runs;
+  int32_t* opens;
+
+  SPCONV_HD void operator()(int64_t i) const { opens[runs.order[i]] = runs.is_head(i) ? 1 : 0; }
+};
+
+struct DescribeVoxels {
+  Runs runs;
+  const int32_t* opened;
+  int64_t voxels;
+  Voxelization::Output output;
+  int32_t* heads;
+
+  // The voxel of the run with this head, or -1.
+  SPCONV_HD int64_t voxel_at(int64_t head) const {
+    const int64_t voxel = opened[runs.order[head]] - 1;
+    return voxel < voxels ? voxel : -1;
+  }
+
+  SPCONV_HD void operator()(int64_t i) const {
+    uint64_t key = runs.keys[i];
+    if (output.voxel_ids != nullptr) {
+      output.voxel_ids[runs.order[i]] = key == runs.cells.volume ? -1 : voxel_at(runs.head_of(i));
+    }
+    const int64_t voxel = runs.is_head(i) ? voxel_at(i) : -1;
+    if (voxel < 0) return;
+
+    const int64_t end = runs.count - i < output.max_points ? runs.count : i + output.max_points;
+    heads[voxel] = static_cast<int32_t>(i);
+    output.counts[voxel] = static_cast<int32_t>(runs.lower_bound(i + 1, end, key + 1) - i);
+    SPCONV_UNROLL
+    for (int axis = 0; axis < kMaxDims; ++axis) {
+      if (axis >= runs.cells.ndim) break;
+      output.coordinates[(voxel + 1) * runs.cells.ndim - 1 - axis] = static_cast<int32_t>(key % runs.cells.shape[axis]);
+      key /= runs.cells.shape[axis];
+    }
+  }
+};
+
+template <class T>
+struct FillSlots {
+  const T* points;
+  int columns, max_points;
+  const int32_t *order, *heads, *counts;
+  T* voxels;
+
+  SPCONV_HD void operator()(int64_t voxel, int slot) const {
+    T* const target = voxels + (voxel * max_points + slot) * columns;
+    if (slot < counts[voxel]) {
+      const T* const source = points + int64_t{order[heads[voxel] + slot]} * columns;
+      for (int column = 0; column < columns; ++column) target[column] = source[column];
+    } else {
+      for (int column = 0; column < columns; ++column) target[column] = T{};
+    }
+  }
+};
+
+template <class T>
+struct PadWithMean {
+  int columns, max_points;
+  const int32_t* counts;
+  T* voxels;
+
+  SPCONV_HD void operator()(int64_t voxel, int column) const {
+    T* const values = voxels + voxel * max_points * columns + column;
+    const int count = counts[voxel];
+    Wide<T> sum = 0;
+    for (int64_t slot = 0; slot < count; ++slot) sum += widen(values[slot * columns]);
+    const T mean(sum / static_cast<Wide<T>>(count));
+    for (int64_t slot = count; slot < max_points; ++slot) values[slot * columns] = mean;
+  }
+};
+
+}  // namespace
+}  // namespace detail
+
+using detail::require;
+
+std::vector<int64_t> VoxelGrid::shape() const {
+  const size_t ndim = voxel_size.size();
+  require(ndim >= 1 && ndim <= kMaxDims, "the voxel size must have 1 to ", kMaxDims, " axes, but has ", ndim);
+  require(low.size() == ndim && high.size() == ndim, "a voxel size with ", ndim, " axes needs a range of ", 2 * ndim,
+          " values, but it has ", low.size() + high.size());
+  std::vector<int64_t> result;
+  int64_t volume = 1;
+  for (size_t axis = 0; axis < ndim; ++axis) {
+    require(voxel_size[axis] > 0, "the voxel size must be positive, but is ", voxel_size[axis], " on axis ", axis);
+    const float cells = std::nearbyint((high[axis] - low[axis]) / voxel_size[axis]);
+    require(cells >= 1 && cells < 0x1p31F, "the range [", low[axis], ", ", high[axis], "] on axis ", axis, " holds ",
+            cells, " voxels of size ", voxel_size[axis], "; it must hold 1 to 2^31 - 1");
+    result.push_back(static_cast<int64_t>(cells));
+    require(volume <= std::numeric_limits<int64_t>::max() / result.back(), "the grid must have fewer than 2^63 voxels");
+    volume *= result.back();
+  }
+  return result;
+}
+
+Voxelization::Voxelization(const Context& context, const VoxelGrid& grid, const Points& points, int64_t max_voxels)
+    : points_(points), shape_(grid.shape()) {
+  const detail::Cells cells(shape_);
+  require(points.columns >= cells.ndim, "points need at least ", cells.ndim, " columns, but have ", points.columns);
+  require(points.rows >= 0 && points.rows <= kMaxRows, "at most ", kMaxRows, " points are supported, not ",
+          points.rows);
+  require(max_voxels >= 0, "the voxel limit must not be negative, but is ", max_voxels);
+  if (points.rows == 0) return;
+
+  keys_ = Buffer<uint64_t>(context, points.rows);
+  order_ = Buffer<int32_t>(context, points.rows);
+  detail::with_type(points.dtype, [&](auto element) {
+    using T = decltype(element);
+    detail::FindCells<T> body{
+        cells, {}, {}, static_cast<const T*>(points.data), points.columns, keys_.on(context), order_.on(context)};
+    std::copy(grid.low.begin(), grid.low.end(), body.low);
+    std::copy(grid.voxel_size.begin(), grid.voxel_size.end(), body.size);
+    detail::for_each(context, points.rows, body);
+  });
+  detail::sort_pairs(context, keys_, order_, points.rows, 64 - __builtin_clzll(cells.volume));
+
+  opened_ = Buffer<int32_t>(context, points.rows);
+  const detail::Runs runs{cells, keys_.on(context), order_.on(context), points.rows};
+  detail::for_each(context, points.rows, detail::MarkOpeners{runs, opened_.on(context)});
+  detail::inclusive_sum(context, opened_.on(context), points.rows);
+  int32_t total = 0;
+  detail::copy_to_host(context, &total, opened_.on(context) + points.rows - 1, sizeof(total));
+  voxels_ = std::min<int64_t>(total, max_voxels);
+}
+
+void Voxelization::write(const Context& context, const Output& output) const {
+  require(output.max_points >= 1, "a voxel must have room for at least one point, not ", output.max_points);
+  if (points_.rows == 0) return;
+  const Buffer<int32_t> heads(context, voxels_);
+  const detail::Runs runs{detail::Cells(shape_), keys_.on(context), order_.on(context), points_.rows};
+  detail::for_each(context, runs.count,
+                   detail::DescribeVoxels{runs, opened_.on(context), voxels_, output, heads.on(context)});
+  detail::with_type(points_.dtype, [&](auto element) {
+    using T = decltype(element);
+    auto* const voxels = static_cast<T*>(output.voxels);
+    detail::for_each_cell(context, voxels_, output.max_points,
+                          detail::FillSlots<T>{static_cast<const T*>(points_.data), points_.columns, output.max_points,
+                                               runs.order, heads.on(context), output.counts, voxels});
+    if (!output.pad_with_mean) return;
+    detail::for_each_cell(context, voxels_, points_.columns,
+                          detail::PadWithMean<T>{points_.columns, output.max_points, output.counts, voxels});
+  });
+}
+
+}  // namespace spconv
