@@ -109,6 +109,20 @@ def batch_norm(
 def max_pool(features: Tensor, rulebook: Rulebook, floor_at_zero: bool) -> Tensor: ...
 def avg_pool(features: Tensor, rulebook: Rulebook) -> Tensor: ...
 def dense(features: Tensor, sites: Sites, channels_first: bool) -> Tensor: ...
+def voxel_grid_shape(voxel_size: Sequence[float], bounds: Sequence[float]) -> list[int]:
+    """In xyz order, like the arguments. `bounds` is the lower corner, then the upper."""
+
+def voxelize(
+    points: Tensor,
+    voxel_size: Sequence[float],
+    bounds: Sequence[float],
+    max_voxels: int,
+    max_points: int,
+    pad_with_mean: bool,
+    with_ids: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Voxels, zyx coordinates, counts and each point's voxel. Not differentiable."""
+
 def chosen_kernel(features: Tensor, weight: Tensor, rulebook: Rulebook, inverse: bool, gather_scatter: bool) -> str:
     """'gather-scatter', 'narrow', 'mma' or 'wgmma': what conv takes for these arguments."""
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from spconv import constants
+from spconv import constants, utils
 from spconv._v1 import conv, functional, modules, ops, pool, tables
 from spconv._v1.conv import (
     SparseConv2d,
@@ -62,4 +62,5 @@ __all__ = [
     "pool",
     "scatter_nd",
     "tables",
+    "utils",
 ]

@@ -118,11 +118,6 @@ at::Tensor run_weight_gradient(const Layer& layer, const at::Tensor& x, const at
   return grad;
 }
 
-template <class... Tensors>
-bool needs_gradient(const Tensors&... tensors) {
-  return at::GradMode::is_enabled() && ((tensors.defined() && tensors.requires_grad()) || ...);
-}
-
 at::Tensor differentiable_conv(const Layer& layer, const at::Tensor& x, const at::Tensor& weight,
                                const at::Tensor& bias = {});
 

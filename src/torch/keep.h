@@ -5,6 +5,12 @@
 
 namespace spconv::pytorch {
 
+// False when a call may skip its autograd function.
+template <class... Tensors>
+bool needs_gradient(const Tensors&... tensors) {
+  return at::GradMode::is_enabled() && ((tensors.defined() && tensors.requires_grad()) || ...);
+}
+
 struct Kept : torch::CustomClassHolder {
   explicit Kept(std::shared_ptr<const void> value) : value(std::move(value)) {}
   std::shared_ptr<const void> value;

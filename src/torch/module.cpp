@@ -6,7 +6,10 @@
 #include "batch_norm.h"
 #include "context.h"
 #include "convolution.h"
+#include "dense.h"
+#include "pooling.h"
 #include "rulebook.h"
+#include "voxelizer.h"
 
 namespace spconv::pytorch {
 
@@ -128,6 +131,30 @@ void define_convolution(py::module_& module) {
   });
 }
 
+void define_pooling_and_dense(py::module_& module) {
+  module.def("max_pool", &max_pool, py::arg("features"), py::arg("rulebook").none(false), py::arg("floor_at_zero"),
+             WithoutGil());
+  module.def("avg_pool", &avg_pool, py::arg("features"), py::arg("rulebook").none(false), WithoutGil());
+  module.def("dense", &dense, py::arg("features"), py::arg("sites").none(false), py::arg("channels_first"),
+             WithoutGil());
+}
+
+void define_voxelizer(py::module_& module) {
+  using Floats = const std::vector<float>&;
+  static constexpr auto grid_of = [](Floats size, Floats range) {
+    const auto middle = range.begin() + static_cast<ptrdiff_t>(range.size() / 2);
+    return VoxelGrid{size, {range.begin(), middle}, {middle, range.end()}};
+  };
+  module.def("voxel_grid_shape", [](Floats size, Floats range) { return grid_of(size, range).shape(); });
+  module.def(
+      "voxelize",
+      [](const at::Tensor& points, Floats size, Floats range, int64_t max_voxels, int max_points, bool pad_with_mean,
+         bool with_ids) {
+        return voxelize(points, grid_of(size, range), max_voxels, max_points, pad_with_mean, with_ids);
+      },
+      WithoutGil());
+}
+
 // PyTorch's errors keep their Python types: ValueError, TypeError, OutOfMemoryError.
 void translate_error(std::exception_ptr error) {
   try {
@@ -147,6 +174,8 @@ PYBIND11_MODULE(_C, module) {
 #endif
   define_rulebooks(module);
   define_convolution(module);
+  define_pooling_and_dense(module);
+  define_voxelizer(module);
 }
 
 }  // namespace spconv::pytorch

@@ -1,7 +1,7 @@
 """Sparse convolution for PyTorch, with the API of spconv 2.x."""
 
 from spconv.core import ConvAlgo
-from spconv.pytorch import conv, core, functional, identity, modules, ops, pool, tables
+from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, tables, utils
 from spconv.pytorch._checkpoint import convert_state_dict
 from spconv.pytorch.conv import (
     SparseConv1d,
@@ -92,9 +92,11 @@ __all__ = [
     "convert_state_dict",
     "core",
     "functional",
+    "hash",
     "identity",
     "modules",
     "ops",
     "pool",
     "tables",
+    "utils",
 ]

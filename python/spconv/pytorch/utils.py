@@ -1,0 +1,120 @@
+"""The voxelizer, and the way back from voxels to points."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from spconv._native import _C
+
+__all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
+
+
+def _limit(name: str, value: int) -> int:
+    value = operator.index(value)
+    if not 1 <= value < 2**31:
+        raise ValueError(f"{name} must be from 1 to 2^31 - 1, but is {value}")
+    return value
+
+
+def _from_array(points: Any) -> torch.Tensor:
+    """Shares the memory of an array, or of what `numpy()` returns, where PyTorch can."""
+    array = points.numpy() if hasattr(points, "numpy") else points
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"points must be a tensor, an array or have a numpy() method, but are {type(points).__name__}")
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
+
+
+class PointToVoxel:
+    """Groups points into voxels, with the same result on the CPU and on CUDA.
+
+    Voxels are numbered by first appearance and keep their first points, in input order. Past `max_num_voxels` new
+    voxels are refused, while those that exist still fill. Points outside the grid, or not finite, are dropped.
+
+    Args:
+        vsize_xyz: The size of a voxel on 1 to 4 axes, in the order of a point's columns.
+        coors_range_xyz: The lower corner of the grid, then the upper corner.
+        num_point_features: The columns of a point, its position included.
+        max_num_voxels: The most voxels that a call returns.
+        max_num_points_per_voxel: The slots in a voxel.
+        device: Where the work runs and the results are.
+
+    Attributes:
+        grid_size: The voxels on each axis, in **zyx** order: range / size in fp32, rounded with ties to even.
+    """
+
+    def __init__(
+        self,
+        vsize_xyz: Sequence[float],
+        coors_range_xyz: Sequence[float],
+        num_point_features: int,
+        max_num_voxels: int,
+        max_num_points_per_voxel: int,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.vsize_xyz = [float(size) for size in vsize_xyz]
+        self.coors_range_xyz = [float(bound) for bound in coors_range_xyz]
+        self.grid_size = _C.voxel_grid_shape(self.vsize_xyz, self.coors_range_xyz)[::-1]
+        self.ndim = len(self.grid_size)
+        self.num_point_features = _limit("num_point_features", num_point_features)
+        self.max_num_voxels = _limit("max_num_voxels", max_num_voxels)
+        self.max_num_points_per_voxel = _limit("max_num_points_per_voxel", max_num_points_per_voxel)
+        self.device = torch.device(device)
+        if self.num_point_features < self.ndim:
+            raise ValueError(f"num_point_features is {num_point_features}, but a position has {self.ndim} columns")
+
+    def __call__(
+        self, pc: Any, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Returns new tensors: voxels [M, slots, features], int32 zyx coordinates [M, ndim] and int32 counts [M].
+
+        Args:
+            pc: Points [N, features]: a tensor on the voxelizer's device, an array, or anything with `numpy()`.
+            clear_voxels: Has no effect, since no buffer is reused.
+            empty_mean: Fills empty slots with the mean of the voxel's kept points instead of zeros.
+        """
+        return self._voxelize(pc, empty_mean, with_ids=False)[:3]
+
+    def generate_voxel_with_id(
+        self, pc: Any, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+        """As a call, and each point's int64 voxel: -1 if the point was dropped or its voxel refused."""
+        voxels, coordinates, counts, ids = self._voxelize(pc, empty_mean, with_ids=True)
+        assert ids is not None
+        return voxels, coordinates, counts, ids
+
+    def _voxelize(
+        self, pc: Any, empty_mean: bool, with_ids: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        points = pc if isinstance(pc, torch.Tensor) else _from_array(pc).to(self.device)
+        if points.device.type != self.device.type:
+            raise ValueError(f"the points are on {points.device}, but the voxelizer is on {self.device}")
+        if points.dim() != 2 or points.shape[1] != self.num_point_features:
+            raise ValueError(f"points must be [N, {self.num_point_features}], but have shape {list(points.shape)}")
+        return _C.voxelize(
+            points,
+            self.vsize_xyz,
+            self.coors_range_xyz,
+            self.max_num_voxels,
+            self.max_num_points_per_voxel,
+            bool(empty_mean),
+            with_ids,
+        )
+
+
+def gather_features_by_pc_voxel_id(
+    seg_res_features: torch.Tensor, pc_voxel_id: torch.Tensor, invalid_value: float = 0
+) -> torch.Tensor:
+    """Gives each point its voxel's row of `seg_res_features`, or `invalid_value` where its id is -1. Differentiable."""
+    ids = pc_voxel_id.to(seg_res_features.device)
+    voxels = len(seg_res_features)
+    wrong = (ids < -1) | (ids >= voxels)
+    if wrong.any():  # on CUDA, indexing would answer with an assertion that ends the context
+        raise ValueError(f"voxel id {int(ids[wrong][0])} is out of range for {voxels} voxels")
+    # Index -1 is the row appended here.
+    filler = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
+    return torch.cat([seg_res_features, filler])[ids.long()]

@@ -1,0 +1,109 @@
+// The derivative of either pool is a linear map whose own derivative is its transpose, so one Function with a
+// direction serves every order.
+#include "pooling.h"
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "context.h"
+#include "keep.h"
+#include "spconv/pooling.h"
+
+namespace spconv::pytorch {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using RulebookPtr = std::shared_ptr<const Rulebook>;
+
+// What a pass from `in` to `out` needs: from the input sites to the output sites, or `backwards`.
+struct Pass {
+  TorchContext context;
+  at::Tensor in, out;
+  Pooling pooling;
+
+  Pass(const at::Tensor& source, const Rulebook& rulebook, bool backwards) : context(torch_device(rulebook.device())) {
+    check_features(source, backwards ? rulebook.output_rows() : rulebook.input_rows(), rulebook.device());
+    pooling = {&rulebook, static_cast<int>(source.size(1)), dtype_of(source, "features")};
+    in = packed(source);
+    out = context.empty({backwards ? rulebook.input_rows() : rulebook.output_rows(), in.size(1)}, in.scalar_type());
+  }
+};
+
+at::Tensor maximum(const at::Tensor& x, const Rulebook& rulebook, bool floor_at_zero) {
+  const Pass pass(x, rulebook, false);
+  spconv::max_pool(pass.context, pass.pooling, pass.in.const_data_ptr(), pass.out.data_ptr(), floor_at_zero);
+  return pass.out;
+}
+
+at::Tensor average(const at::Tensor& values, const Rulebook& rulebook, bool backwards) {
+  const Pass pass(values, rulebook, backwards);
+  const auto run = backwards ? average_pool_gradient : average_pool;
+  run(pass.context, pass.pooling, pass.in.const_data_ptr(), pass.out.data_ptr());
+  return pass.out;
+}
+
+// Carries values between the inputs and the outputs that they equal.
+struct MaxPoolDerivative : torch::autograd::Function<MaxPoolDerivative> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values, const at::Tensor& x, const at::Tensor& y,
+                            const RulebookPtr& rulebook, bool backwards) {
+    ctx->save_for_backward({x, y});
+    ctx->saved_data["backwards"] = backwards;
+    keep(ctx, rulebook);
+    const Pass pass(values, *rulebook, backwards);
+    const auto run = backwards ? max_pool_gradient : max_pool_tangent;
+    run(pass.context, pass.pooling, packed(x).const_data_ptr(), packed(y).const_data_ptr(), pass.in.const_data_ptr(),
+        pass.out.data_ptr());
+    return pass.out;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const variable_list saved = ctx->get_saved_variables();
+    return {apply(grads[0], saved[0], saved[1], take<Rulebook>(ctx), !ctx->saved_data["backwards"].toBool()),
+            {},
+            {},
+            {},
+            {}};
+  }
+};
+
+struct MaxPool : torch::autograd::Function<MaxPool> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& x, const RulebookPtr& rulebook,
+                            bool floor_at_zero) {
+    at::Tensor y = maximum(x, *rulebook, floor_at_zero);
+    ctx->save_for_backward({x, y});
+    keep(ctx, rulebook);
+    return y;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const variable_list saved = ctx->get_saved_variables();
+    return {MaxPoolDerivative::apply(grads[0], saved[0], saved[1], take<Rulebook>(ctx), true), {}, {}};
+  }
+};
+
+struct AvgPool : torch::autograd::Function<AvgPool> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values, const RulebookPtr& rulebook,
+                            bool backwards) {
+    ctx->saved_data["backwards"] = backwards;
+    keep(ctx, rulebook);
+    return average(values, *rulebook, backwards);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    return {apply(grads[0], take<Rulebook>(ctx), !ctx->saved_data["backwards"].toBool()), {}, {}};
+  }
+};
+
+}  // namespace
+
+at::Tensor max_pool(const at::Tensor& features, const RulebookPtr& rulebook, bool floor_at_zero) {
+  if (needs_gradient(features)) return MaxPool::apply(features, rulebook, floor_at_zero);
+  return maximum(features, *rulebook, floor_at_zero);
+}
+
+at::Tensor avg_pool(const at::Tensor& features, const RulebookPtr& rulebook) {
+  if (needs_gradient(features)) return AvgPool::apply(features, rulebook, false);
+  return average(features, *rulebook, false);
+}
+
+}  // namespace spconv::pytorch

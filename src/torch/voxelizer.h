@@ -1,0 +1,18 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <tuple>
+
+#include "spconv/voxelizer.h"
+
+namespace spconv::pytorch {
+
+// Voxels, coordinates, counts and, if asked for, each point's voxel; all new, and on the points' device.
+std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxelize(const at::Tensor& points,
+                                                                                   const VoxelGrid& grid,
+                                                                                   int64_t max_voxels, int max_points,
+                                                                                   bool pad_with_mean, bool with_ids);
+
+}  // namespace spconv::pytorch
