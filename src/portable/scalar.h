@@ -62,7 +62,7 @@ struct BFloat16 {
 
   BFloat16() = default;
   SPCONV_HD explicit BFloat16(float value) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800
     bits = __bfloat16_as_ushort(__float2bfloat16_rn(value));
 #else
     const auto word = bit_cast<uint32_t>(value);
