@@ -1,0 +1,116 @@
+"""The demo: from a scan to a report."""
+
+from __future__ import annotations
+
+import importlib.util
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import spconv.pytorch as spconv
+from spconv._demo.backbone import VOXELS, backbone
+from spconv._demo.clock import device_name, milliseconds
+from spconv._demo.scan import read_scan
+from spconv._demo.street import street_scan
+from spconv._demo.voxels import REACH, Voxelizer
+from spconv._native import _C
+from spconv.pytorch.conv import SparseConvolution
+
+DATAFLOWS = {
+    "gather-scatter": "gather, GEMM, scatter-add",
+    **dict.fromkeys(["narrow", "mma", "wgmma"], "fused implicit GEMM on tensor cores"),
+}
+
+
+def run_demo(scan: Path | None, plot: Path | None, device_type: str | None) -> None:
+    """Prints the report. Bad input raises OSError or ValueError, with a message of one line."""
+    if plot is not None and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib: python -m pip install matplotlib")
+    device, remark = _choose_device(device_type)
+    on_gpu = device.type == "cuda"
+    source = "a generated street scene" if scan is None else str(scan)
+    points = torch.from_numpy(street_scan() if scan is None else read_scan(scan)).to(device)
+    voxelizer = Voxelizer(*VOXELS, device)
+    features, indices, rows = voxelizer(points)
+    features = features.nan_to_num(0, 0, 0)  # some sensors have no intensity for some points
+    if len(features) < 2:
+        raise ValueError(
+            f"{source} fills {len(features)} voxels, too few for batch statistics; "
+            f"positions must be in metres, within {REACH} of the sensor"
+        )
+
+    _show("Scan", f"{source}: {len(points):,} points" + (" (no SCAN was given)" if scan is None else ""))
+    size = " x ".join(map(str, voxelizer.size))
+    _show("Voxels", f"{len(features):,} of {size} m; the grid leaves out {int((rows < 0).sum()):,} of the points")
+    _show("Device", device_name(device) + remark)
+    torch.manual_seed(0)
+    model = backbone(spconv).to(device)
+    _show("Network", f"SECOND-style backbone, {'fp16 autocast' if on_gpu else 'fp32'}; the weights are random")
+
+    def forward() -> tuple[list[spconv.SparseConvTensor], Tensor]:
+        # The indices are copied so that every call builds its rulebooks, as it would for a new scan.
+        levels = [spconv.SparseConvTensor(features, indices.clone(), voxelizer.shape, 1)]
+        with torch.autocast(device.type, torch.float16, enabled=on_gpu):
+            for level in model:
+                levels.append(level(levels[-1]))
+        return levels[1:], levels[-1].dense()
+
+    def step() -> None:
+        model.zero_grad()
+        forward()[1].backward(gradient)
+
+    levels, out = forward()
+    gradient = torch.randn_like(out) / 128
+
+    print("\nLevel     Voxels  Channels  Grid (z, y, x)")
+    for number, level in enumerate(levels):
+        print(f"{number:5}{len(level.features):11,}{level.features.shape[1]:10}  {tuple(level.spatial_shape)}")
+    print(f"dense() gives {list(out.shape)}\n")
+
+    kernels = _kernels(model, forward)
+    _show("Dataflow", f"{'; '.join(sorted({DATAFLOWS[k] for k in kernels}))} (kernels: {', '.join(sorted(kernels))})")
+    repeats = 20 if on_gpu else 1
+    for label, call in ("forward", forward), ("forward and backward", step):
+        time = statistics.median(milliseconds(call, device) for _ in range(repeats))
+        _show("Time", f"{time:.2f} ms {label}, synchronized, with rulebooks and batch statistics")
+    norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+    _show("Gradient", f"norm {norm:.3g} over {sum(weight.numel() for weight in model.parameters()):,} weights")
+
+    if plot is not None:
+        from spconv._demo.plot import save_plot  # matplotlib is optional
+
+        save_plot(levels, voxelizer.bounds, source, plot)
+        _show("Picture", str(plot))
+
+
+def _kernels(model: nn.Module, forward: Callable[[], object]) -> set[str]:
+    kernels = set()
+
+    def record(conv: SparseConvolution, inputs: tuple[spconv.SparseConvTensor]) -> None:
+        _, rulebook = conv._route(inputs[0], conv._current_plan())
+        kernels.add(_C.chosen_kernel(inputs[0].features, conv.weight, rulebook, False, False))
+
+    hooks = [conv.register_forward_pre_hook(record) for conv in model.modules() if isinstance(conv, SparseConvolution)]
+    forward()
+    for hook in hooks:
+        hook.remove()
+    return kernels
+
+
+def _choose_device(wanted: str | None) -> tuple[torch.device, str]:
+    """The device, and a remark on why it is not a GPU."""
+    if wanted == "cpu":
+        return torch.device("cpu"), ""
+    if _C.has_cuda and torch.cuda.is_available():
+        return torch.device("cuda"), ""
+    reason = "PyTorch finds no GPU" if _C.has_cuda else "spconv was built without CUDA"
+    if wanted == "cuda":
+        raise ValueError(f"--device cuda was given, but {reason}")
+    return torch.device("cpu"), f" ({reason})"
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:10}{text}", flush=True)
