@@ -1,0 +1,46 @@
+"""The benchmark scripts run, and time the networks that they say they do."""
+
+import json
+import runpy
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import spconv.pytorch
+from spconv._demo.street import street_scan
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def test_dops_has_the_stated_layers():
+    model = runpy.run_path(str(BENCHMARKS / "networks.py"))["dops"](spconv.pytorch)
+    kinds = Counter(type(module).__name__ for module in model.modules())
+    assert (kinds["SubMConv3d"], kinds["SparseMaxPool3d"], kinds["SparseInverseConv3d"]) == (30, 7, 7)
+
+
+def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
+    street_scan()[::2000].tofile(tmp_path / "scan.bin")
+    names = ["second/infer/fp32", "residual/train/bf16", "unet/infer/tf32", "dops/infer/fp32", "subm16-k5/forward/fp16"]
+    # The 1.x API, whose layers have the same names, stands in for a peer.
+    options = ["--peer", "spconv", "--only", "|".join(names), "--seconds", "0", "--json", tmp_path / "out.json"]
+    subprocess.run(
+        [sys.executable, BENCHMARKS / "run.py", tmp_path / "scan.bin", "--device", device, *options], check=True
+    )
+    cases = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert list(cases) == names
+    assert all(case["spconv.pytorch"]["ms"] > 0 for case in cases.values())
+    assert cases["second/infer/fp32"]["spconv"]["voxels"] == cases["second/infer/fp32"]["spconv.pytorch"]["voxels"]
+
+
+def test_chart_reads_the_table_that_has_its_columns():
+    pytest.importorskip("matplotlib")
+    chart = runpy.run_path(str(BENCHMARKS / "chart.py"))
+    page = "| Case | Ours |\n|---|---|\n| a | 9 |\n\n| Case | Peer | Ours |\n|---|---|---|\n| `b` | - | **1.5** |\n"
+    figures = chart["read_table"](page, ["Ours", "Peer"])
+    assert figures == {"b": {"Ours": 1.5}}
+    assert [bar.get_width() for bar in chart["draw"](figures, "Ours", "").axes[0].patches] == [1.5]
+    with pytest.raises(ValueError, match="no table has the columns"):
+        chart["read_table"](page, ["Other"])
