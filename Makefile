@@ -1,0 +1,53 @@
+# make demo [SCAN=file]   run a detection backbone on a scan, or on a generated street
+# make test               GoogleTest and pytest
+# make lint               ruff, mypy, clang-format and clang-tidy
+# make test-older-stacks  the oldest Python, PyTorch and CUDA that are supported; needs micromamba
+
+PYTHON ?= python3
+VENV ?= .venv
+export SPCONV_BUILD_DIR ?= build/extension
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet
+JOBS := $(or $(MAX_JOBS),$(shell nproc))
+
+# The PyTorch that is tested on GPUs, or the last that PyPI has for a CUDA 12 toolkit.
+NVCC := $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc,$(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc))
+TORCH ?= $(if $(findstring release 12,$(shell $(NVCC) --version 2>&1)),torch==2.10.*,torch==2.11.*)
+
+.PHONY: demo test lint build test-older-stacks clean
+.NOTPARALLEL:
+
+demo: build
+	$(BIN)/python -m spconv demo $(SCAN)
+
+test: build
+	$(BIN)/cmake -S . -B $(SPCONV_BUILD_DIR) -DSPCONV_TESTS=ON
+	$(BIN)/cmake --build $(SPCONV_BUILD_DIR) --target spconv_tests --parallel $(JOBS)
+	$(SPCONV_BUILD_DIR)/spconv_tests --gtest_brief=1
+	$(BIN)/python -m pytest
+
+# clang-tidy cannot parse current CUDA headers, so it reads the core as a build without CUDA compiles it.
+lint: $(VENV)/.requirements
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	find include src cuda tests -regex '.*\.\(h\|cpp\|cu\|cuh\)' | xargs clang-format --dry-run --Werror
+	ls src/*.cpp src/portable/*.cpp | xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE -- -std=c++17 -Iinclude -Isrc
+
+# Compiling comes first, since pip would hide its progress.
+build: $(VENV)/.requirements
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(PIP) --no-build-isolation --no-deps --editable .
+
+$(VENV)/.requirements: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@echo "Installing $(TORCH) and the tools into $(VENV)"
+	$(PIP) '$(TORCH)' --requirement requirements-dev.txt
+	touch $@
+
+test-older-stacks:
+	bash .ci/older-stacks
+
+clean:
+	rm -rf build dist python/*.egg-info python/spconv/_C.*.so python/spconv/_built_for.txt

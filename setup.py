@@ -1,0 +1,138 @@
+"""Builds the native module with CMake, against the PyTorch that this interpreter imports.
+
+docs/install.md lists the environment variables that steer it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import SetupError
+
+ROOT = Path(__file__).resolve().parent
+OLDEST_CAPABILITY = 75
+NAMED_ARCHITECTURES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+
+
+def say(message: str) -> None:
+    print(f"spconv: {message}", file=sys.stderr, flush=True)
+
+
+def cmake_architectures(arch_list: str) -> str:
+    """CMake's spelling of a TORCH_CUDA_ARCH_LIST."""
+    for name, numbers in NAMED_ARCHITECTURES.items():
+        arch_list = arch_list.replace(name, numbers)
+    targets = set()
+    for entry in arch_list.replace(";", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
+        if match is None:
+            raise SetupError(f"TORCH_CUDA_ARCH_LIST has entries such as 8.6 or 9.0+PTX, not {entry!r}")
+        capability = int(match[1] + match[2])
+        if capability < OLDEST_CAPABILITY:  # containers often come with a long list
+            say(f"leaving out compute capability {entry}")
+            continue
+        targets.add("90a-real" if capability == 90 else f"{capability}-real")  # wgmma exists only in sm_90a
+        if match[3]:
+            targets.add(f"{capability}-virtual")
+    if not targets:
+        raise SetupError(f"spconv needs compute capability 7.5 or later, not {arch_list}; SPCONV_CUDA=0 omits CUDA")
+    return ";".join(sorted(targets))
+
+
+def cuda_options() -> dict[str, str]:
+    import torch
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    wanted = os.environ.get("SPCONV_CUDA", "")
+    if wanted not in ("", "0", "1"):
+        raise SetupError(f"SPCONV_CUDA must be 0 or 1, not {wanted!r}")
+    nvcc = CUDA_HOME and shutil.which("nvcc", path=Path(CUDA_HOME, "bin"))
+    if wanted == "0" or torch.version.cuda is None or not nvcc:
+        lacking = f"PyTorch {torch.__version__} has no CUDA" if torch.version.cuda is None else "nvcc was not found"
+        if wanted == "1":
+            raise SetupError(f"SPCONV_CUDA is 1, but {lacking}")
+        say(f"building for the CPU only, because {'SPCONV_CUDA is 0' if wanted else lacking}")
+        return {"SPCONV_CUDA": "OFF"}
+
+    # PyTorch's streams and cuBLAS handles mean nothing to the libraries of another major version.
+    toolkit = subprocess.check_output([nvcc, "--version"], text=True).partition("release ")[2].partition(",")[0]
+    if toolkit.split(".")[0] != torch.version.cuda.split(".")[0]:
+        raise SetupError(
+            f"{nvcc} is CUDA {toolkit}, but PyTorch {torch.__version__} uses CUDA {torch.version.cuda}. Point "
+            "CUDA_HOME at a toolkit of PyTorch's major version; or install a PyTorch for this toolkit (on PyPI, 2.10 "
+            "is the last for CUDA 12) and use pip's --no-build-isolation; or set SPCONV_CUDA=0 for the CPU only"
+        )
+
+    arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    if not arch_list:
+        present = [torch.cuda.get_device_capability(device) for device in range(torch.cuda.device_count())]
+        arch_list = ";".join(f"{major}.{minor}" for major, minor in present) or "8.0+PTX;9.0"
+    architectures = cmake_architectures(arch_list)
+    say(f"building with CUDA {toolkit} for {architectures}")
+    return {"SPCONV_CUDA": "ON", "CMAKE_CUDA_COMPILER": nvcc, "CMAKE_CUDA_ARCHITECTURES": architectures}
+
+
+def find_tool(name: str) -> str:
+    # The environment's own scripts count even when it is not activated.
+    path = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+    if path is None:
+        raise SetupError(f"{name} was not found; install it with: {sys.executable} -m pip install {name}")
+    return path
+
+
+def run_cmake(*arguments: str) -> None:
+    if subprocess.run([find_tool("cmake"), *arguments]).returncode != 0:
+        raise SetupError("CMake failed; its own messages are above")
+
+
+class CMakeBuild(build_ext):
+    def run(self) -> None:
+        try:
+            import torch
+        except ModuleNotFoundError as error:
+            raise SetupError(f"a build without isolation needs PyTorch installed first ({error})") from error
+
+        options = {
+            "SPCONV_PYTHON": "ON",
+            "Python_EXECUTABLE": sys.executable,
+            "SPCONV_TORCH_DIR": str(Path(torch.__file__).parent),
+            "SPCONV_TORCH_VERSION": str(torch.__version__),
+            "SPCONV_TORCH_CXX11_ABI": str(int(torch.compiled_with_cxx11_abi())),
+            "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
+            **cuda_options(),
+        }
+        folder = ROOT / os.environ.get("SPCONV_BUILD_DIR", "build/extension")
+        configure = ["-S", str(ROOT), "-B", str(folder), "-GNinja", *(f"-D{k}={v}" for k, v in options.items())]
+
+        # The folder is kept for the next build, but CMake's cache does not survive a change of toolchain.
+        record = folder / "configure.txt"
+        if not record.exists() or record.read_text() != repr(configure):
+            record.unlink(missing_ok=True)
+            run_cmake(*configure, "--fresh")
+            record.write_text(repr(configure))
+        jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+        run_cmake("--build", str(folder), "--target", "_C", "--parallel", jobs)
+
+        module = Path(self.get_ext_fullpath("spconv._C"))
+        module.parent.mkdir(parents=True, exist_ok=True)
+        module.unlink(missing_ok=True)  # a running process may have the old one mapped
+        shutil.copy(folder / module.name, module)
+        module.with_name("_built_for.txt").write_text(torch.__version__)
+
+
+if __name__ == "__main__":
+    setup(ext_modules=[Extension("spconv._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
