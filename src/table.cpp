@@ -10,8 +10,8 @@ Table::Pairs make_pairs(const Context& context, const Table& table) {
     if (context.is_cuda()) return cuda::make_pairs(context, table);
   }
   const int64_t pitch = table.pitch();
-  Table::Pairs pairs{{context, table.taps() * pitch}, {context, table.taps() * pitch}, {context, table.taps()}};
-  context.parallel_for(table.taps(), 1, [&](int64_t begin, int64_t end) {
+  Table::Pairs pairs{{context, table.lists() * pitch}, {context, table.lists() * pitch}, {context, table.lists()}};
+  context.parallel_for(table.lists(), 1, [&](int64_t begin, int64_t end) {
     for (int64_t tap = begin; tap < end; ++tap) {
       const int32_t* entries = table.entries(context) + tap * pitch;
       int32_t* sources = pairs.sources.on(context) + tap * pitch;
@@ -29,6 +29,21 @@ Table::Pairs make_pairs(const Context& context, const Table& table) {
 }
 }  // namespace
 
+const int32_t* Table::entries(const Context& context) const {
+  const std::lock_guard lock(mutex_);
+  entries_ = entries_for_now(context);
+  keeps_entries_ = true;
+  return entries_.on(context);
+}
+
+Buffer<int32_t> Table::entries_for_now([[maybe_unused]] const Context& context) const {
+  const std::lock_guard lock(mutex_);
+  if constexpr (cuda::kBuilt) {
+    if (!entries_ && sorted_.order) return cuda::restore_entries(context, *this, sorted_);
+  }
+  return entries_;
+}
+
 const Table::Pairs& Table::pairs(const Context& context) const {
   const std::lock_guard lock(mutex_);
   if (!pairs_.counts) pairs_ = make_pairs(context, *this);
@@ -36,11 +51,11 @@ const Table::Pairs& Table::pairs(const Context& context) const {
 }
 
 const std::vector<int32_t>& Table::host_pair_counts(const Context& context) const {
-  const Pairs& lists = pairs(context);
+  const Pairs& stored = pairs(context);
   const std::lock_guard lock(mutex_);
   if (host_pair_counts_.empty()) {
-    std::vector<int32_t> counts(taps_);
-    detail::copy_to_host(context, counts.data(), lists.counts.on(context), taps_ * sizeof(int32_t));
+    std::vector<int32_t> counts(lists());
+    detail::copy_to_host(context, counts.data(), stored.counts.on(context), counts.size() * sizeof(int32_t));
     host_pair_counts_ = std::move(counts);
   }
   return host_pair_counts_;
@@ -52,7 +67,11 @@ const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context&
   if constexpr (cuda::kBuilt) {
     const double cost = 15 + 10 * ((std::min(taps_, 32) + 8) / 9) + static_cast<double>(rows_) * (20 + taps_) * 5e-6;
     forgone_ += saving;
-    if (context.is_cuda() && rows_ > 0 && forgone_ > cost) return &(sorted_ = cuda::make_sorted(context, *this));
+    if (context.is_cuda() && rows_ > 0 && forgone_ > cost) {
+      sorted_ = cuda::make_sorted(context, *this);
+      if (!keeps_entries_) entries_ = {};
+      return &sorted_;
+    }
   }
   return nullptr;
 }

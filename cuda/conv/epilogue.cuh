@@ -12,10 +12,10 @@ template <int kColumns>
 struct alignas(16) Affines {
   detail::Affine<float> of[kColumns];
 
-  // The block synchronizes before it reads them.
-  __device__ void load(const GatherGemm& problem, int first_column) {
+  // The block's first `threads` call this, and synchronize before they read.
+  __device__ void load(const GatherGemm& problem, int first_column, int threads) {
     if (!problem.has_affine) return;
-    for (int i = threadIdx.x; i < kColumns; i += blockDim.x) {
+    for (int i = threadIdx.x; i < kColumns; i += threads) {
       of[i] = detail::affine_of<float>(problem.epilogue, min(first_column + i, problem.out_channels - 1));
     }
   }
@@ -24,6 +24,25 @@ struct alignas(16) Affines {
 // The row of y at a position of the table; problem.rows or more if there is none.
 __device__ __forceinline__ int row_at(const GatherGemm& problem, int position) {
   return problem.order != nullptr ? __ldg(problem.order + position) : position;
+}
+
+// The epilogue's three steps, on two adjacent channels.
+__device__ __forceinline__ void apply_affine(float* pair, const detail::Affine<float>* affines) {
+  const float4 both = *reinterpret_cast<const float4*>(affines);
+  pair[0] = fmaf(pair[0], both.x, both.y);
+  pair[1] = fmaf(pair[1], both.z, both.w);
+}
+
+template <class T>
+__device__ __forceinline__ void add_residual(float* pair, const GatherGemm& problem, int64_t offset) {
+  const auto residual = *reinterpret_cast<const detail::Pack<T, 2>*>(static_cast<const T*>(problem.epilogue.residual) + offset);
+  pair[0] += detail::widen(residual.values[0]);
+  pair[1] += detail::widen(residual.values[1]);
+}
+
+__device__ __forceinline__ void apply_relu(float* pair) {
+  pair[0] = relu(pair[0]);
+  pair[1] = relu(pair[1]);
 }
 
 // Among four adjacent lanes, lane t ends with everyone's value t.
@@ -91,27 +110,15 @@ __device__ __forceinline__ void finish(const GatherGemm& problem, float (&sums)[
     }
   };
   if (problem.has_affine) {
-    for_each_pair([&](float* pair, int /*row*/, int column) {
-      const float4 affine = *reinterpret_cast<const float4*>(affines + column);
-      pair[0] = fmaf(pair[0], affine.x, affine.y);
-      pair[1] = fmaf(pair[1], affine.z, affine.w);
-    });
+    for_each_pair([&](float* pair, int /*row*/, int column) { apply_affine(pair, affines + column); });
   }
   if (problem.epilogue.residual != nullptr) {
     for_each_pair([&](float* pair, int row, int column) {
       if (row >= problem.rows || first_column + column >= problem.y_pitch) return;
-      const auto residual = *reinterpret_cast<const detail::Pack<T, 2>*>(
-          static_cast<const T*>(problem.epilogue.residual) + int64_t{row} * problem.y_pitch + first_column + column);
-      pair[0] += detail::widen(residual.values[0]);
-      pair[1] += detail::widen(residual.values[1]);
+      add_residual<T>(pair, problem, int64_t{row} * problem.y_pitch + first_column + column);
     });
   }
-  if (problem.epilogue.relu) {
-    for_each_pair([&](float* pair, int /*row*/, int /*column*/) {
-      pair[0] = relu(pair[0]);
-      pair[1] = relu(pair[1]);
-    });
-  }
+  if (problem.epilogue.relu) for_each_pair([&](float* pair, int /*row*/, int /*column*/) { apply_relu(pair); });
 #pragma unroll
   for (int m = 0; m < kRowTiles; ++m) store_rows<T>(problem, sums[m], rows[m], first_column);
 }

@@ -89,7 +89,9 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   // Loading runs kStages - 1 steps ahead of multiplying, and a tap's sources are fetched one tap ahead of that.
   const int own_row = threadIdx.x / kPieces;
   const int own_piece = threadIdx.x % kPieces;
-  TapWalk walk(mask_at<kRows / Table::kMaskRows>(problem, first_position));
+  static_assert(kRows == 2 * Table::kMaskRows);
+  const int first_mask = first_position / Table::kMaskRows;
+  TapWalk walk(problem.masks != nullptr ? problem.masks[first_mask] | problem.masks[first_mask + 1] : problem.full_mask);
   int tap = -1;
   int next_tap;
   int2 sources;
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   };
 
   fetch();
-  affines.load(problem, first_column);
+  affines.load(problem, first_column, kThreads);
 #pragma unroll 1
   for (int i = 0; i < kStages - 1; ++i) load();
 

@@ -2,8 +2,9 @@
 //
 // All the weights sit in shared memory, and warps work alone, 32 rows at a time, with no barrier. The reduction runs
 // over [tap, channel] in pieces of 8 or 16 bytes, four to a step, so that with few channels one step covers several
-// taps. Each lane loads its piece from global memory straight into matrix fragments. That permutes the reduction
+// taps. Each lane loads its piece from global memory straight into a matrix fragment. That permutes the reduction
 // axis, which is harmless as the weights are permuted alike; holes cost no load, and empty steps no arithmetic.
+// Rows of x are the instruction's columns, whose fragments are adjacent registers as a load leaves them.
 #include <algorithm>
 
 #include "conv/dispatch.cuh"
@@ -16,103 +17,129 @@ namespace spconv::cuda {
 using detail::ceil_div;
 
 namespace {
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
 constexpr int kWarpRows = 32;
 
 constexpr int piece_words(int in_channels) { return in_channels % 8 == 0 ? 4 : 2; }
 
+// Lane 4g + t ends with kColumns / 8 adjacent channels, from g times that on, of rows 8t to 8t + 7.
+template <class T, int kColumns>
+__device__ __forceinline__ void store(const GatherGemm& problem, const float (&sums)[kColumns / 16][4][4],
+                                      int first_position, const Affines<kColumns>& affines) {
+  constexpr int kPairs = kColumns / 16;
+  const int column = threadIdx.x % 32 / 4 * 2 * kPairs;
+  if (column >= problem.y_pitch) return;
+  int rows[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) rows[i] = row_at(problem, first_position + 8 * (threadIdx.x % 4) + i);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (rows[i] >= problem.rows) continue;
+    const int64_t offset = int64_t{rows[i]} * problem.y_pitch + column;
+    detail::Pack<uint32_t, kPairs> packed;
+#pragma unroll
+    for (int m = 0; m < kPairs; ++m) {
+      float pair[2] = {sums[m][i % 4][i / 4], sums[m][i % 4][2 + i / 4]};
+      if (problem.has_affine) apply_affine(pair, affines.of + column + 2 * m);
+      if (problem.epilogue.residual != nullptr) add_residual<T>(pair, problem, offset + 2 * m);
+      if (problem.epilogue.relu) apply_relu(pair);
+      packed.values[m] = pack_pair<T>(pair[0], pair[1]);
+    }
+    *reinterpret_cast<decltype(packed)*>(static_cast<T*>(problem.y) + offset) = packed;
+  }
+}
+
+// Each round, a block takes `warps` adjacent tiles of 32 rows.
 template <class T, int kWords, int kColumns>
-__global__ void __launch_bounds__(kThreads, kColumns == 16 ? 3 : 2)
-    narrow_kernel(const __grid_constant__ GatherGemm problem) {
+__global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_constant__ GatherGemm problem, int warps) {
 #if __CUDA_ARCH__ >= 800
-  using Piece = detail::Pack<uint32_t, kWords>;
-  using Vector = std::conditional_t<kWords == 4, uint4, uint2>;
-  constexpr int kTiles = kColumns / 8;
-  constexpr int kBatch = kColumns == 32 ? 3 : 2;  // steps whose loads are in flight together
+  using Fragment = detail::Pack<uint32_t, 4>;
+  constexpr int kTiles = kColumns / 16;
+  constexpr int kPieceBytes = 4 * kWords;
+  // Steps whose loads are in flight together: as many as the registers hold.
+  constexpr int kBatch = kWords == 2 ? (kColumns == 64 ? 3 : kColumns == 32 ? 4 : 7) : (kColumns == 64 ? 2 : kColumns == 32 ? 3 : 4);
   extern __shared__ uint4 shared[];
   __shared__ Affines<kColumns> affines;
 
+  const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   const int g = lane / 4;
   const int t = lane % 4;
-  const int row_pieces = problem.in_channels / (2 * kWords);
+  const int row_bytes = 2 * problem.in_channels;
+  const int row_pieces = row_bytes / kPieceBytes;
   const int pieces = problem.taps * row_pieces;
   const int steps = ceil_div(pieces, 4);
   const unsigned reciprocal = ceil_div(1U << 20, row_pieces);  // exact for the few pieces that fit shared memory
   const auto tap_of = [&](int piece) { return static_cast<int>(piece * reciprocal >> 20); };
 
-  auto* weights = reinterpret_cast<Piece*>(shared);  // [step, tile, lane]
-  for (int i = threadIdx.x / 32; i < steps * kTiles; i += kWarps) {
-    const int piece = 4 * (i / kTiles) + t;
-    const int column = 8 * (i % kTiles) + g;
-    const bool present = piece < pieces && column < problem.out_channels;
-    copy_async<sizeof(Piece)>(shared_address(weights + 32 * i + lane),
-                              static_cast<const Piece*>(problem.weight) + (present ? column * pieces + piece : 0),
-                              present);
-  }
-  commit_copies();
-
-  const int64_t positions = problem.order != nullptr ? problem.pitch : problem.rows;
-  const int64_t stride = int64_t{gridDim.x} * kWarps * kWarpRows;
-  int4 sources[kBatch];  // of the lane's four rows
-  const auto load_sources = [&](int64_t first_row, int first_step) {
+  const auto tiles = static_cast<int>(ceil_div(problem.order != nullptr ? problem.pitch : problem.rows, kWarpRows));
+  const int stride = gridDim.x * warps;
+  int sources[kBatch][4];  // of rows 4g to 4g + 3
+  const auto load_sources = [&](int tile, int first_step) {
+    const int4* entries = reinterpret_cast<const int4*>(problem.entries) + tile * (kWarpRows / 4) + g;
+    const int present = tile < tiles ? pieces : 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int piece = 4 * (first_step + i) + t;
-      const int32_t* entries = problem.entries + tap_of(piece) * problem.pitch + first_row;
-      sources[i] = piece < pieces && first_row < positions ? __ldcs(reinterpret_cast<const int4*>(entries) + g)
-                                                           : int4{-1, -1, -1, -1};
+      const void* address = row_address(entries, 16 * tap_of(piece), static_cast<int>(problem.pitch / 4));
+      load_streaming_or_none(sources[i], address, piece < present);
     }
   };
-  int64_t first_row = (int64_t{blockIdx.x} * kWarps + threadIdx.x / 32) * kWarpRows;
-  load_sources(first_row, 0);
-  affines.load(problem, 0);
-  wait_for_copies<0>();
+  int tile = warp < warps ? blockIdx.x * warps + warp : tiles;
+  load_sources(tile, 0);
+
+  auto* weights = reinterpret_cast<Fragment*>(shared);  // [step, tile, word pair, lane]
+#pragma unroll 4
+  for (int i = warp; i < steps * kTiles; i += kWarps) {
+    const int piece = 4 * (i / kTiles) + t;
+    uint32_t words[2][kWords];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int column = 2 * (g * kTiles + i % kTiles) + half;
+      const bool present = piece < pieces && column < problem.out_channels;
+      gather(words[half], problem.weight, present ? column * pieces + piece : -1, kPieceBytes);
+    }
+#pragma unroll
+    for (int word = 0; word < kWords; word += 2) {
+      weights[(i * kWords + word) * 16 + lane] = {words[0][word], words[1][word], words[0][word + 1], words[1][word + 1]};
+    }
+  }
+  affines.load(problem, 0, kThreads);
   __syncthreads();
 
-  for (; first_row < positions; first_row += stride) {
-    const int position = static_cast<int>(first_row) + 4 * g;
-    const int rows[2][2] = {{row_at(problem, position), row_at(problem, position + 1)},
-                            {row_at(problem, position + 2), row_at(problem, position + 3)}};
-    float sums[2][kTiles][4] = {};
+  for (; tile < tiles; tile += stride) {
+    float sums[kTiles][4][4] = {};
 #pragma unroll 1
     for (int step = 0; step < steps; step += kBatch) {
-      Piece inputs[kBatch][4];
-      bool used[kBatch];
+      uint32_t inputs[kBatch][4][kWords];
+      unsigned used = 0;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int piece = 4 * (step + i) + t;
-        const Vector* x = static_cast<const Vector*>(problem.x) + (piece - tap_of(piece) * row_pieces);
-        const int of_row[4] = {sources[i].x, sources[i].y, sources[i].z, sources[i].w};
-        used[i] = __any_sync(kAllLanes, (of_row[0] & of_row[1] & of_row[2] & of_row[3]) >= 0);
+        const void* x = row_address(problem.x, piece - tap_of(piece) * row_pieces, kPieceBytes);
 #pragma unroll
-        for (int r = 0; r < 4; ++r) {
-          inputs[i][r] =
-              detail::bit_cast<Piece>(of_row[r] >= 0 ? __ldg(x + int64_t{of_row[r]} * row_pieces) : Vector{});
-        }
+        for (int r = 0; r < 4; ++r) gather(inputs[i][r], x, sources[i][r], row_bytes);
+        used |= ((sources[i][0] & sources[i][1] & sources[i][2] & sources[i][3]) >= 0 ? 1U : 0U) << i;
       }
+      used = warp_or(used);
       const bool last = step + kBatch >= steps;
-      load_sources(last ? first_row + stride : first_row, last ? 0 : step + kBatch);
+      load_sources(last ? tile + stride : tile, last ? 0 : step + kBatch);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (!used[i]) continue;
+        if ((used >> i & 1) == 0) continue;
 #pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) {
-          const Piece weight = weights[((step + i) * kTiles + tile) * 32 + lane];
+        for (int word = 0; word < kWords; word += 2) {
 #pragma unroll
-          for (int word = 0; word < kWords; word += 2) {
+          for (int m = 0; m < kTiles; ++m) {
+            const Fragment weight = weights[(((step + i) * kTiles + m) * kWords + word) * 16 + lane];
 #pragma unroll
-            for (int m = 0; m < 2; ++m) {
-              const uint32_t* low = inputs[i][2 * m].values + word;
-              const uint32_t* high = inputs[i][2 * m + 1].values + word;
-              mma<T>(sums[m][tile], {low[0], high[0], low[1], high[1]}, weight.values[word], weight.values[word + 1]);
-            }
+            for (int r = 0; r < 4; ++r) mma<T>(sums[m][r], weight.values, inputs[i][r][word], inputs[i][r][word + 1]);
           }
         }
       }
     }
-    finish<T>(problem, sums, rows, 0, affines.of);
+    store<T>(problem, sums, tile * kWarpRows, affines);
   }
 #endif
 }
@@ -123,7 +150,7 @@ int narrow_shared_bytes(int taps, int in_channels, int columns) {
 }
 
 void run_narrow(const Context& context, const GatherGemm& problem, Math math, int columns) {
-  void (*kernel)(GatherGemm) = nullptr;
+  void (*kernel)(GatherGemm, int) = nullptr;
   with_16_bit_math(math, [&](auto kMath) {
     with_constant<2, 4>(piece_words(problem.in_channels), [&](auto kWords) {
       with_constant<16, 32, 64>(columns, [&](auto kColumns) {
@@ -132,9 +159,10 @@ void run_narrow(const Context& context, const GatherGemm& problem, Math math, in
     });
   });
   const int shared_bytes = narrow_shared_bytes(problem.taps, problem.in_channels, columns);
-  const int resident = resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, shared_bytes);
-  const int64_t blocks = std::min<int64_t>(ceil_div(problem.positions(), kWarps * kWarpRows), resident);
-  launch(context, kernel, {blocks, kThreads, shared_bytes}, problem);
+  const int64_t tiles = ceil_div(problem.positions(), kWarpRows);
+  const int64_t blocks = std::min<int64_t>(ceil_div(tiles, 4), device_of(context).multiprocessors);
+  const int64_t rounds = ceil_div(tiles, blocks * kWarps);
+  launch(context, kernel, {blocks, kThreads, shared_bytes}, problem, static_cast<int>(ceil_div(tiles, blocks * rounds)));
 }
 
 }  // namespace spconv::cuda

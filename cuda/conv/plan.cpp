@@ -101,6 +101,7 @@ void fused(const Context& context, const Convolution& conv, const Product& produ
   const int x_pitch = kernel == Kernel::kNarrow ? narrow_pitch(in) : round_up(in, 16 / size_of(conv.dtype));
   const int y_pitch = round_up(out, 8);
   const Table::Sorted* sorted = sorted_rows(context, conv, product, kernel);
+  const Buffer<int32_t> entries = sorted != nullptr ? sorted->entries : table.entries_for_now(context);
 
   const Bytes x = pad_columns(context, conv.dtype, table.source_rows(), product.x, in, x_pitch);
   const Bytes weight = pack_weight(context, product.weight, conv.dtype, x_pitch);
@@ -111,13 +112,14 @@ void fused(const Context& context, const Convolution& conv, const Product& produ
   GatherGemm problem{x.on(context),
                      weight.on(context),
                      padded_y ? padded_y.on(context) : product.y,
-                     sorted != nullptr ? sorted->entries.on(context) : table.entries(context),
+                     entries.on(context),
                      sorted != nullptr ? sorted->order.on(context) : nullptr,
                      sorted != nullptr ? sorted->masks.on(context) : nullptr,
                      table.rows(),
                      table.pitch(),
                      table.taps(),
                      table.taps_per_bit(),
+ ~0U >> (31 - (table.taps() - 1) / table.taps_per_bit()),
                      x_pitch,
                      out,
                      y_pitch,

@@ -1,6 +1,7 @@
 // The fused dataflow: the two problems that its kernels solve, and their launchers.
 #pragma once
 
+#include "portable/pair_lists.h"
 #include "spconv/convolution.h"
 
 namespace spconv::cuda {
@@ -25,6 +26,7 @@ struct GatherGemm {
   const uint32_t* masks;  // likewise
   int64_t rows, pitch;
   int taps, taps_per_bit;
+  uint32_t full_mask;
   int in_channels;  // rows of x are whole 16-byte pieces; the narrow kernel also takes 8-byte ones
   int out_channels;
   int y_pitch;  // a multiple of 8
@@ -53,11 +55,7 @@ struct PairGemm {
 
   const void* y_grad;  // [.., out_channels]
   const void* x;       // [.., in_channels]
-  const int32_t* y_rows;
-  const int32_t* x_rows;
-  const int32_t* counts;
-  int64_t pitch;
-  int taps;
+  detail::PairLists pairs;
   int out_channels, in_channels;  // whole 16-byte pieces
   int splits;                     // taps or more
   float* partials;                // [splits, out_channels, in_channels]

@@ -5,16 +5,6 @@
 
 namespace spconv::cuda {
 
-// The mask of kCount * Table::kMaskRows positions from `first` on.
-template <int kCount>
-__device__ __forceinline__ uint32_t mask_at(const GatherGemm& problem, int first) {
-  if (problem.masks == nullptr) return ~0U >> (31 - (problem.taps - 1) / problem.taps_per_bit);
-  uint32_t mask = 0;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) mask |= __ldg(problem.masks + first / Table::kMaskRows + i);
-  return mask;
-}
-
 // Walks a mask's taps in ascending order.
 class TapWalk {
  public:

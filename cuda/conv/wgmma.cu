@@ -1,9 +1,8 @@
 // The Hopper kernel for wide 16-bit layers: persistent and warp-specialised.
 //
-// One warpgroup produces stages of 64 channels of one tap: rows of x by zero-filling asynchronous copies, since the
-// tensor copy engine cannot gather, and the weights through that engine. Two warpgroups consume them, each for half
-// of the tile's rows, and skip the taps that their half lacks. The producer runs on into the next tile while they
-// store.
+// A stage is 64 channels of one tap: rows of x by zero-filling asynchronous copies, since the tensor copy engine cannot
+// gather, and the weights through that engine. Each consumer takes half of the tile's rows, and skips the taps that
+// its half lacks. Gathering runs on into the next tile while they store.
 #include <cuda.h>
 
 #include <algorithm>
@@ -22,172 +21,127 @@ using detail::ceil_div;
 
 namespace {
 template <int kRows, int kColumns>
-using Stages = Pipeline<(kRows + kColumns) * kPanelRowBytes>;
+using PipelineFor = Pipeline<(kRows + kColumns) * kPanelRowBytes, kRows * sizeof(int32_t)>;
 
-// The tiles of one block. Sorted tables put heavy tiles first, so dealing them back and forth evens the load.
-template <int kRows>
-class TileWalk {
- public:
-  __device__ TileWalk(const GatherGemm& problem, int row_tiles, int column_tiles)
-      : tiles_(row_tiles), own_(blockIdx.x / column_tiles), blocks_(gridDim.x / column_tiles) {
-    look_ahead(problem);
-  }
+struct RowTile {
+  int first_position;
+  uint32_t first_half, second_half;  // masks
 
-  // Moves to the next tile; false from the end on.
-  __device__ bool next(const GatherGemm& problem) {
-    if (ahead_ >= tiles_) return false;
-    first_position = ahead_ * kRows;
-#pragma unroll
-    for (int half = 0; half < kConsumers; ++half) {
-      masks[half] = masks_ahead_[half * kMasks / 2] | masks_ahead_[(half + 1) * kMasks / 2 - 1];
-    }
-    ++round_;
-    look_ahead(problem);
-    return true;
-  }
-
-  __device__ uint32_t mask_of(int half) const { return half == 0 ? masks[0] : masks[1]; }
-
-  int first_position = 0;
-  uint32_t masks[kConsumers] = {};
-
- private:
-  static constexpr int kMasks = kRows / Table::kMaskRows;
-
-  __device__ void look_ahead(const GatherGemm& problem) {
-    ahead_ = round_ * blocks_ + (round_ % 2 == 0 ? own_ : blocks_ - 1 - own_);
-#pragma unroll
-    for (int i = 0; i < kMasks; ++i) {
-      masks_ahead_[i] = mask_at<1>(problem, min(ahead_, tiles_ - 1) * kRows + i * Table::kMaskRows);
-    }
-  }
-
-  int tiles_, own_, blocks_;
-  int round_ = 0;
-  int ahead_;
-  uint32_t masks_ahead_[kMasks];
+  __device__ uint32_t mask() const { return first_half | second_half; }
+  __device__ uint32_t mask_of(int half) const { return half == 0 ? first_half : second_half; }
 };
 
-template <int kRows, int kColumns>
-__device__ __forceinline__ void produce(const GatherGemm& problem, const CUtensorMap& weights, int first_column,
-                                        TileWalk<kRows> tiles, Stages<kRows, kColumns> stages) {
-  constexpr int kOwnRows = kRows / 16;
-  constexpr int kAhead = 3;  // taps whose sources are being fetched
-  const int thread = threadIdx.x % kWarpgroup;
-  const int piece = thread % 8;
-  const int own_row = thread / 8 * kOwnRows;
-  const int row_bytes = 2 * problem.in_channels;
-
-  struct Job {
-    int tap;      // -1 at the end
-    bool needed;  // by the half of the tile that this thread fills
-    int4 sources[kOwnRows / 4];
+// Calls visit(tile) for this block's tiles. Sorted tables put heavy tiles first, so dealing them back and forth evens
+// the load. Masks are loaded one tile ahead.
+template <int kRows, class Visit>
+__device__ __forceinline__ void for_each_tile(const GatherGemm& problem, int row_tiles, int column_tiles,
+                                              const Visit& visit) {
+  constexpr int kMasks = kRows / Table::kMaskRows;
+  using Masks = detail::Pack<uint32_t, kMasks>;
+  const auto masks_of = [&](int tile) {
+    Masks masks;
+#pragma unroll
+    for (int i = 0; i < kMasks; ++i) masks.values[i] = problem.full_mask;
+    if (problem.masks != nullptr && tile < row_tiles) masks = reinterpret_cast<const Masks*>(problem.masks)[tile];
+    return masks;
   };
-  TapWalk taps(0);
-  const auto fetch = [&](Job& job) {
-    job.tap = -1;
-    while (!taps.next(problem)) {
-      if (!tiles.next(problem)) return;
-      taps = TapWalk(tiles.masks[0] | tiles.masks[1]);
-    }
-    job.tap = taps.tap();
-    job.needed = taps.is_in(tiles.mask_of(thread / (kWarpgroup / kConsumers)));
-    const int32_t* entries = problem.entries + job.tap * problem.pitch + tiles.first_position + own_row;
-#pragma unroll
-    for (int i = 0; i < kOwnRows / 4; ++i) job.sources[i] = __ldg(reinterpret_cast<const int4*>(entries) + i);
-  };
-
-  Job jobs[kAhead];
-#pragma unroll
-  for (Job& job : jobs) fetch(job);
-  while (true) {
-#pragma unroll
-    for (Job& job : jobs) {
-      if (job.tap < 0) return stages.drain();
+  const int blocks = gridDim.x / column_tiles;
+  int tile = blockIdx.x / column_tiles;
+  Masks masks = masks_of(tile);
 #pragma unroll 1
-      for (int channel = 0; channel < problem.in_channels; channel += kPanelWidth) {
-        const uint32_t stage = stages.acquire();
-        if (thread == 0) {
-          stages.copy_box(stage + kRows * kPanelRowBytes, kColumns * kPanelRowBytes, &weights, channel, job.tap,
-                          first_column);
-        }
-        // The last instruction reads 16 channels, so a piece that only completes those is zero-filled.
-        const int own_channel = channel + 8 * piece;
-        if (job.needed && own_channel / 16 * 16 < problem.in_channels) {
-          const char* x = static_cast<const char*>(problem.x) + 2 * own_channel;
-          const int lowest = own_channel < problem.in_channels ? 0 : INT_MAX;
-#pragma unroll
-          for (int i = 0; i < kOwnRows; ++i) {
-            const int4& four = job.sources[i / 4];
-            const int source = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
-            copy_async(stage + own_row * kPanelRowBytes + panel_offset(i, piece), x + int64_t{source} * row_bytes,
-                       source >= lowest);
-          }
-        }
-        stages.publish();
-      }
-      fetch(job);
-    }
+  for (int turn = blocks; tile < row_tiles; turn += blocks) {
+    const RowTile current{tile * kRows, masks.values[0] | masks.values[kMasks / 2 - 1],
+                          masks.values[kMasks / 2] | masks.values[kMasks - 1]};
+    tile = 2 * turn - 1 - tile;
+    masks = masks_of(tile);
+    visit(current);
   }
 }
 
-template <class T, int kRows, int kColumns>
-__device__ __forceinline__ void consume(const GatherGemm& problem, int half, int first_column,
-                                        const Affines<kColumns>& affines, TileWalk<kRows> tiles,
-                                        Stages<kRows, kColumns> stages) {
+template <int kRows, class Pipe>
+__device__ __forceinline__ void gather_tile(const GatherGemm& problem, const RowTile& tile, Pipe& pipe) {
+  constexpr int kOwnRows = kRows * 8 / kGatherers;
+  const int thread = threadIdx.x % kGatherers;
+  const int piece = thread % 8;
+  const int own_row = thread / 8 * kOwnRows;
+  const uint32_t needed = tile.mask_of(thread / (kGatherers / kConsumers));
+  for (TapWalk taps(tile.mask()); taps.next(problem);) {
+    const uint32_t slot = pipe.sources.receive();
+    int sources[kOwnRows];
+#pragma unroll
+    for (int i = 0; i < kOwnRows; i += 4) load_shared(sources + i, slot + 4 * (own_row + i));
+#pragma unroll 1
+    for (int channel = 8 * piece; channel - 8 * piece < problem.in_channels; channel += kPanelWidth) {
+      const uint32_t first = pipe.stages.acquire() + panel_offset(own_row, piece);
+      // The last instruction reads 16 channels, so a piece that only completes those is zero-filled.
+      if (taps.is_in(needed) && (channel & -16) < problem.in_channels) {
+        const void* x = static_cast<const uint16_t*>(problem.x) + channel;
+        const int lowest = channel < problem.in_channels ? 0 : INT_MAX;
+#pragma unroll
+        for (int i = 0; i < kOwnRows; ++i) {
+          copy_async((first ^ (i % 8 * 16)) + i * kPanelRowBytes, row_address(x, sources[i], 2 * problem.in_channels),
+                     sources[i] >= lowest);
+        }
+      }
+      pipe.stages.publish_copies();
+    }
+    pipe.sources.hold();
+  }
+}
+
+template <class T, int kRows, int kColumns, class Stages>
+__device__ __forceinline__ void consume_tile(const GatherGemm& problem, const RowTile& tile, int half, int first_column,
+                                             const Affines<kColumns>& affines, Stages& stages) {
   constexpr int kRowTiles = kRows / kConsumers / 64;
   const int first_row = half * (kRows / kConsumers);
-  while (tiles.next(problem)) {
-    int rows[kRowTiles][2];
-    float sums[kRowTiles][kColumns / 8][4] = {};
+  int rows[kRowTiles][2];
+  float sums[kRowTiles][kColumns / 8][4] = {};
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      const int position =
-          tiles.first_position + first_row + 64 * m + threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4;
-      rows[m][0] = row_at(problem, position);
-      rows[m][1] = row_at(problem, position + 8);
-      pin(sums[m]);
-    }
-
-    const uint32_t own_mask = __shfl_sync(kAllLanes, tiles.mask_of(half), 0);  // shows the compiler that it is uniform
-    for (TapWalk taps(__shfl_sync(kAllLanes, tiles.masks[0] | tiles.masks[1], 0)); taps.next(problem);) {
-#pragma unroll 1
-      for (int left = problem.in_channels; left > 0; left -= kPanelWidth) {
-        const uint32_t stage = stages.receive();
-        const uint64_t x = describe_panel(stage + first_row * kPanelRowBytes);
-        const uint64_t weight = describe_panel(stage + kRows * kPanelRowBytes);
-        const auto multiply = [&](int k) {
-#pragma unroll
-          for (int m = 0; m < kRowTiles; ++m) {
-            wgmma<T, false>(sums[m], x + (64 * m * kPanelRowBytes + 32 * k) / 16, weight + 32 * k / 16);
-          }
-        };
-        if (!taps.is_in(own_mask)) {
-          wait_for_wgmmas<0>();
-        } else if (left > kPanelWidth - 16) {
-          begin_wgmmas();
-#pragma unroll
-          for (int k = 0; k < kPanelWidth / 16; ++k) multiply(k);
-          commit_wgmmas();
-          wait_for_wgmmas<1>();
-        } else {
-#pragma unroll 1
-          for (int k = 0; 16 * k < left; ++k) {
-            begin_wgmmas();
-            multiply(k);
-            commit_wgmmas();
-            wait_for_wgmmas<1>();
-          }
-        }
-        stages.hold();
-      }
-    }
-    wait_for_wgmmas<0>();
-    stages.release();
-#pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) pin(sums[m]);
-    finish<T>(problem, sums, rows, first_column, affines.of);
+  for (int m = 0; m < kRowTiles; ++m) {
+    const int position =
+        tile.first_position + first_row + 64 * m + threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4;
+    rows[m][0] = row_at(problem, position);
+    rows[m][1] = row_at(problem, position + 8);
+    pin(sums[m]);
   }
+
+  const uint32_t own_mask = uniform(tile.mask_of(half));
+  for (TapWalk taps(uniform(tile.mask())); taps.next(problem);) {
+#pragma unroll 1
+    for (int left = problem.in_channels; left > 0; left -= kPanelWidth) {
+      const uint32_t stage = stages.receive();
+      fence_async_proxy();
+      const uint64_t x = describe_panel(stage + first_row * kPanelRowBytes);
+      const uint64_t weight = describe_panel(stage + kRows * kPanelRowBytes);
+      const auto multiply = [&](auto steps) {
+        begin_wgmmas();
+#pragma unroll
+        for (int k = 0; k < steps; ++k) {
+#pragma unroll
+          for (int m = 0; m < kRowTiles; ++m) wgmma<T, false>(sums[m], x + 4 * m * kPanelRowBytes + 2 * k, weight + 2 * k);
+        }
+        commit_wgmmas();
+        wait_for_wgmmas<1>();
+      };
+      if (!taps.is_in(own_mask)) {
+        wait_for_wgmmas<0>();
+      } else if (left > 48) {
+        multiply(std::integral_constant<int, 4>{});
+      } else if (left > 32) {
+        multiply(std::integral_constant<int, 3>{});
+      } else if (left > 16) {
+        multiply(std::integral_constant<int, 2>{});
+      } else {
+        multiply(std::integral_constant<int, 1>{});
+      }
+      stages.hold();
+    }
+  }
+  wait_for_wgmmas<0>();
+  stages.release();
+#pragma unroll
+  for (int m = 0; m < kRowTiles; ++m) pin(sums[m]);
+  finish<T>(problem, sums, rows, first_column, affines.of);
 }
 
 template <class T, int kRows, int kColumns>
@@ -199,17 +153,36 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   __shared__ Affines<kColumns> affines;
   const int column_tiles = ceil_div(problem.out_channels, kColumns);
   const int first_column = blockIdx.x % column_tiles * kColumns;
-  const TileWalk<kRows> tiles(problem, row_tiles, column_tiles);
-  const Stages<kRows, kColumns> stages(shared, 1);
-  affines.load(problem, first_column);
+  PipelineFor<kRows, kColumns> pipe(shared, 1);
   __syncthreads();
 
-  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
-  if (warpgroup == kConsumers) {
-    produce<kRows, kColumns>(problem, weights, first_column, tiles, stages);
-  } else {
-    consume<T, kRows, kColumns>(problem, warpgroup, first_column, affines, tiles, stages);
-  }
+  const auto each_tile = [&](const auto& visit) { for_each_tile<kRows>(problem, row_tiles, column_tiles, visit); };
+  const auto consume = [&](int half) {
+    affines.load(problem, first_column, kConsumers * kWarpgroup);
+    synchronize_consumers();
+    each_tile([&](const RowTile& tile) { consume_tile<T, kRows>(problem, tile, half, first_column, affines, pipe.stages); });
+  };
+  const auto gather = [&] { each_tile([&](const RowTile& tile) { gather_tile<kRows>(problem, tile, pipe); }); };
+  const auto feed = [&](int warp) {
+    if (warp > 1) return;
+    each_tile([&](const RowTile& tile) {
+      for (TapWalk taps(tile.mask()); taps.next(problem);) {
+        if (warp == 0) {
+          const int32_t* entries = problem.entries + taps.tap() * problem.pitch + tile.first_position;
+          pipe.sources.copy_bulk(pipe.sources.acquire(), entries, kRows * sizeof(int32_t));
+          pipe.sources.publish_bulk(kRows * sizeof(int32_t));
+          continue;
+        }
+#pragma unroll 1
+        for (int channel = 0; channel < problem.in_channels; channel += kPanelWidth) {
+          const uint32_t target = pipe.stages.acquire() + kRows * kPanelRowBytes;
+          pipe.stages.copy_box(target, &weights, channel, taps.tap(), first_column);
+          pipe.stages.publish_bulk(kColumns * kPanelRowBytes);
+        }
+      }
+    });
+  };
+  pipe.run(consume, gather, feed);
 #endif
 }
 
@@ -256,7 +229,7 @@ void run(const Context& context, const GatherGemm& problem, Math math) {
   const auto row_tiles = static_cast<int>(ceil_div(problem.positions(), kRows));
   const int column_tiles = ceil_div(problem.out_channels, kColumns);
   const int blocks = column_tiles * std::clamp(device_of(context).multiprocessors / column_tiles, 1, row_tiles);
-  launch(context, kernel, {blocks, kPipelineThreads, Stages<kRows, kColumns>::kSharedBytes}, problem,
+  launch(context, kernel, {blocks, kPipelineThreads, PipelineFor<kRows, kColumns>::kSharedBytes}, problem,
          map_weights(context, problem, kColumns), row_tiles);
 }
 }  // namespace

@@ -1,4 +1,4 @@
-// Asynchronous copies to shared memory (compute capability 8.0). Shared addresses are 32-bit.
+// Gathers, and asynchronous copies to shared memory (compute capability 8.0). Shared addresses are 32-bit.
 #pragma once
 
 #include <cstdint>
@@ -9,18 +9,48 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Writes zeros, and reads nothing, unless `present`.
-template <int kBytes = 16>
-__device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool present) {
-  if constexpr (kBytes == 16) {
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(target),
-                 "l"(source), "r"(static_cast<int>(present))
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(kBytes),
-                 "r"(present ? kBytes : 0)
-                 : "memory");
-  }
+// One instruction, where the compiler would widen both factors first.
+__device__ __forceinline__ const void* row_address(const void* base, int row, int row_bytes) {
+  const void* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(row_bytes), "l"(base));
+  return address;
+}
+
+// Copies 16 bytes; writes zeros, and reads nothing, unless `present`.
+__device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool present = true) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(target),
+               "l"(source), "r"(static_cast<int>(present))
+               : "memory");
+}
+
+// Loads a piece of a row, or zeros if the row is -1.
+__device__ __forceinline__ void gather(uint32_t (&words)[4], const void* base, int row, int row_bytes) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  asm volatile("{ .reg .pred p; setp.ge.s32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(row_address(base, row, row_bytes)), "r"(row));
+}
+
+__device__ __forceinline__ void gather(uint32_t (&words)[2], const void* base, int row, int row_bytes) {
+  words[0] = words[1] = 0;
+  asm volatile("{ .reg .pred p; setp.ge.s32 p, %3, 0; @p ld.global.nc.v2.u32 {%0, %1}, [%2]; }"
+               : "+r"(words[0]), "+r"(words[1])
+               : "l"(row_address(base, row, row_bytes)), "r"(row));
+}
+
+// Four table entries that will not be read again soon, or four holes.
+__device__ __forceinline__ void load_streaming_or_none(int (&four)[4], const void* source, bool present) {
+  four[0] = four[1] = four[2] = four[3] = -1;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.s32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(four[0]), "+r"(four[1]), "+r"(four[2]), "+r"(four[3])
+               : "l"(source), "r"(static_cast<int>(present)));
+}
+
+__device__ __forceinline__ void load_shared(int* four, uint32_t address) {
+  asm volatile("ld.shared.v4.s32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+               : "r"(address)
+               : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -28,10 +58,6 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 template <int kPending>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const void* source) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
 }  // namespace spconv::cuda

@@ -1,75 +1,96 @@
-// A ring of shared-memory stages between one producer warpgroup and two consumer warpgroups (compute capability 9.0).
+// The skeleton of the warp-specialised kernels (sm_90a).
+//
+// Two consumer warpgroups multiply stages that a third gathers. The row numbers that it gathers by come through a
+// ring of their own, fed by one thread of a fourth: loaded in the ordinary way they would queue behind the gathers,
+// and every stage would wait out a full trip to memory.
 #pragma once
 
 #include "portable/portable.h"
 #include "ptx/copy.cuh"
+#include "ptx/warp.cuh"
 
 namespace spconv::cuda {
 
 constexpr int kWarpgroup = 128;
 constexpr int kConsumers = 2;
-constexpr int kPipelineThreads = (1 + kConsumers) * kWarpgroup;
+#ifndef GATHERERS
+#define GATHERERS 64
+#endif
+constexpr int kGatherers = GATHERERS;  // threads
+constexpr int kPipelineThreads = kConsumers * kWarpgroup + 2 * kGatherers;
 
-template <int kStageBytes>
-class Pipeline {
+// Orders ordinary accesses to shared memory, cp.async's too, before those of wgmma and the bulk copy engine.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void synchronize_consumers() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kConsumers * kWarpgroup) : "memory");
+}
+
+// Slots of shared memory that writers fill and readers empty, in turn. Each thread keeps its own place in the ring.
+template <int kSlots, int kSlotBytes>
+class Ring {
  public:
-  static constexpr int kAlignment = 1024;
-  static constexpr int kBudget = 222 * 1024;
-  static constexpr int kStages = kBudget / kStageBytes < 8 ? kBudget / kStageBytes : 8;
-  static constexpr int kSharedBytes = kAlignment + kStages * (kStageBytes + 16);
-  static_assert(kStageBytes % kAlignment == 0);
+  static constexpr int kBytes = kSlots * (kSlotBytes + 16);
 
-  // Every thread makes one, and the block synchronizes before using it.
-  __device__ Pipeline(const void* shared, int tensor_copies)
-      : base_(detail::round_up(shared_address(shared), kAlignment)) {
-    if (threadIdx.x != 0) return;
-    for (int stage = 0; stage < kStages; ++stage) {
-      initialize(full(stage), kWarpgroup + tensor_copies);
-      initialize(empty(stage), kConsumers * kWarpgroup / 32);
+  __device__ explicit Ring(uint32_t base) : base_(base) {}
+
+  // One thread, before the block synchronizes.
+  __device__ void initialize(int writers, int reading_warps) const {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full(slot)), "r"(writers) : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty(slot)), "r"(reading_warps) : "memory");
     }
     fence_async_proxy();
   }
 
-  // Producer: returns the next stage once the consumers have left it.
+  // Writer: the next slot, once its readers have left.
   __device__ uint32_t acquire() const {
-    wait(empty(stage_), phase_ ^ 1);
-    return base_ + stage_ * kStageBytes;
+    wait(empty(slot_), phase_ ^ 1);
+    return base_ + slot_ * kSlotBytes;
   }
 
-  // Producer, one thread: copies a box of a three-dimensional tensor into the acquired stage.
-  __device__ void copy_box(uint32_t target, int bytes, const void* tensor_map, int inner, int middle, int outer) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(stage_)), "r"(bytes) : "memory");
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
-            "r"(target),
-        "l"(tensor_map), "r"(inner), "r"(middle), "r"(outer), "r"(full(stage_))
-        : "memory");
-  }
-
-  // Producer: the stage counts as full when every thread's copies so far have landed.
-  __device__ void publish() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full(stage_)) : "memory");
+  // Writer: has done its part when the asynchronous copies that it has begun are complete.
+  __device__ void publish_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full(slot_)) : "memory");
     advance();
   }
 
-  // Producer: a thread may not exit under its own copies.
-  __device__ void drain() const { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-  // Consumer: returns the next stage once it is full.
-  __device__ uint32_t receive() const {
-    wait(full(stage_), phase_);
-    fence_async_proxy();  // cp.async wrote it through the generic proxy, and wgmma reads through the other
-    return base_ + stage_ * kStageBytes;
+  // Writer: has done its part when bulk copies have brought `bytes`.
+  __device__ void publish_bulk(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(slot_)), "r"(bytes) : "memory");
+    advance();
   }
 
-  // Consumer: moves on, holding the stage just received and releasing the one held before.
+  __device__ void copy_bulk(uint32_t target, const void* source, int bytes) const {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+                 "l"(source), "r"(bytes), "r"(full(slot_))
+                 : "memory");
+  }
+
+  // A box of a three-dimensional tensor.
+  __device__ void copy_box(uint32_t target, const void* tensor_map, int inner, int middle, int outer) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+            "r"(target),
+        "l"(tensor_map), "r"(inner), "r"(middle), "r"(outer), "r"(full(slot_))
+        : "memory");
+  }
+
+  // Reader: the next slot, once it is full.
+  __device__ uint32_t receive() const {
+    wait(full(slot_), phase_);
+    return base_ + slot_ * kSlotBytes;
+  }
+
+  // Reading warp: moves on, holding the slot just received and releasing the one held before.
   __device__ void hold() {
     release();
-    held_ = stage_;
+    held_ = slot_;
     advance();
   }
 
   __device__ void release() {
+    __syncwarp();
     if (held_ >= 0 && threadIdx.x % 32 == 0) {
       asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty(held_)) : "memory");
     }
@@ -77,18 +98,14 @@ class Pipeline {
   }
 
  private:
-  __device__ uint32_t full(int stage) const { return base_ + kStages * kStageBytes + 16 * stage; }
-  __device__ uint32_t empty(int stage) const { return full(stage) + 8; }
+  __device__ uint32_t full(int slot) const { return base_ + kSlots * kSlotBytes + 16 * slot; }
+  __device__ uint32_t empty(int slot) const { return full(slot) + 8; }
 
   __device__ void advance() {
-    if (++stage_ == kStages) {
-      stage_ = 0;
+    if (++slot_ == kSlots) {
+      slot_ = 0;
       phase_ ^= 1;
     }
-  }
-
-  __device__ static void initialize(uint32_t barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
   }
 
   __device__ static void wait(uint32_t barrier, int phase) {
@@ -99,12 +116,57 @@ class Pipeline {
         : "memory");
   }
 
-  __device__ static void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
   uint32_t base_;
-  int stage_ = 0;
+  int slot_ = 0;
   int phase_ = 0;
   int held_ = -1;
+};
+
+template <int kStageBytes, int kSourceBytes>
+struct Pipeline {
+  static constexpr int kAlignment = 1024;
+  static constexpr int kFitting = 214 * 1024 / kStageBytes;
+  static_assert(kStageBytes % kAlignment == 0);
+  using Stages = Ring<(kFitting < 8 ? kFitting : 8), kStageBytes>;
+  using Sources = Ring<8, kSourceBytes>;
+  static constexpr int kSourcesOffset = detail::round_up(Stages::kBytes, 128);
+  static constexpr int kSharedBytes = kAlignment + kSourcesOffset + Sources::kBytes;
+
+  Stages stages;
+  Sources sources;
+
+  // `bulk_writers` threads add to each stage besides the gatherers. The block synchronizes before run().
+  __device__ Pipeline(const void* shared, int bulk_writers)
+      : stages(detail::round_up(shared_address(shared), kAlignment)),
+        sources(detail::round_up(shared_address(shared), kAlignment) + kSourcesOffset) {
+    if (threadIdx.x == 0) stages.initialize(kGatherers + bulk_writers, kConsumers * kWarpgroup / 32);
+    if (threadIdx.x == 32) sources.initialize(1, kGatherers / 32);
+  }
+
+  // Gives each warpgroup its role, and the registers for it. feed(warp) runs in one thread of each of the last four warps.
+  template <class Consume, class Gather, class Feed>
+  __device__ __forceinline__ void run(const Consume& consume, const Gather& gather, const Feed& feed) {
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < 4 * kConsumers) {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
+      consume(warp / 4);
+    } else if (kGatherers == 64) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
+      if (warp % 4 < 2) {
+        gather();
+        asm volatile("cp.async.wait_all;" ::: "memory");  // a thread may not exit under its own copies
+      } else if (threadIdx.x % 32 == 0) {
+        feed(warp % 2);
+      }
+    } else if (warp < 4 * kConsumers + 4) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+      gather();
+      asm volatile("cp.async.wait_all;" ::: "memory");  // a thread may not exit under its own copies
+    } else {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if (threadIdx.x % 32 == 0) feed(warp % 4);
+    }
+  }
 };
 
 }  // namespace spconv::cuda

@@ -1,4 +1,4 @@
-// Reductions across a whole warp.
+// Exchanges across a whole warp.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,12 @@
 namespace spconv::cuda {
 
 constexpr unsigned kAllLanes = 0xffffffffU;
+
+// Shows the compiler that a value is the same in every lane, so that it may branch around warp-wide instructions.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
 
 __device__ __forceinline__ int warp_sum(int value) {
 #if __CUDA_ARCH__ >= 800

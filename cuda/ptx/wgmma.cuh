@@ -81,6 +81,14 @@ SPCONV_DEFINE_WGMMA(64)
 SPCONV_DEFINE_WGMMA(96)
 SPCONV_DEFINE_WGMMA(128)
 SPCONV_DEFINE_WGMMA(192)
+#if GATHERERS == 64
 SPCONV_DEFINE_WGMMA(256)
+#else
+template <class T, bool kTransposed>
+__device__ __forceinline__ void wgmma(float (&sum)[32][4], uint64_t a, uint64_t b) {
+  wgmma<T, kTransposed>(*reinterpret_cast<float(*)[16][4]>(sum), a, b);
+  wgmma<T, kTransposed>(*reinterpret_cast<float(*)[16][4]>(sum + 16), a, b + 1024);
+}
+#endif
 
 }  // namespace spconv::cuda

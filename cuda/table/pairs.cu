@@ -83,13 +83,14 @@ __global__ void __launch_bounds__(kThreads) pairs_kernel(const Lists lists) {
 }  // namespace
 
 Table::Pairs make_pairs(const Context& context, const Table& table) {
-  const int64_t size = table.taps() * table.pitch();
-  Table::Pairs pairs{{context, size}, {context, size}, {context, table.taps()}};
+  const Buffer<int32_t> entries = table.entries_for_now(context);
+  const int64_t size = table.lists() * table.pitch();
+  Table::Pairs pairs{{context, size}, {context, size}, {context, table.lists()}};
   const auto segments = static_cast<int>(ceil_div(std::max<int64_t>(table.pitch(), 1), kSegment));
-  const int64_t blocks = int64_t{segments} * table.taps();
+  const int64_t blocks = int64_t{segments} * table.lists();
   const Buffer<int32_t> segment_counts(context, blocks);
   const Lists lists{
-      table.entries(context), table.pitch(),           segments, segment_counts.on(context), pairs.sources.on(context),
+      entries.on(context), table.pitch(),           segments, segment_counts.on(context), pairs.sources.on(context),
       pairs.rows.on(context), pairs.counts.on(context)};
   if (segments > 1) launch(context, pairs_kernel<false>, {blocks, kThreads}, lists);
   launch(context, pairs_kernel<true>, {blocks, kThreads}, lists);

@@ -10,7 +10,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "cuda_entry.h"
-#include "portable/portable.h"
+#include "portable/for_each.h"
 #include "ptx/warp.cuh"
 #include "runtime/launch.h"
 #include "runtime/tune.h"
@@ -237,7 +237,30 @@ __global__ void __launch_bounds__(kGroup)
     }
   }
 }
+
+struct RestoreEntry {
+  const int32_t* sorted;
+  const int32_t* order;
+  int64_t pitch;
+  int32_t* entries;
+
+  SPCONV_HD void operator()(int64_t quad, int tap) const {
+    const int4 four = reinterpret_cast<const int4*>(sorted + tap * pitch)[quad];
+    const int sources[] = {four.x, four.y, four.z, four.w};
+    for (int i = 0; i < 4; ++i) {
+      if (sources[i] >= 0) entries[tap * pitch + order[4 * quad + i]] = sources[i];
+    }
+  }
+};
 }  // namespace
+
+Buffer<int32_t> restore_entries(const Context& context, const Table& table, const Table::Sorted& sorted) {
+  Buffer<int32_t> entries(context, table.taps() * table.pitch());
+  fill_bytes(context, entries.on(context), 0xff, table.taps() * table.pitch() * sizeof(int32_t));
+  for_each_layer(context, table.pitch() / 4, table.taps(),
+                 RestoreEntry{sorted.entries.on(context), sorted.order.on(context), table.pitch(), entries.on(context)});
+  return entries;
+}
 
 Table::Sorted make_sorted(const Context& context, const Table& table) {
   const int64_t pitch = table.pitch();
@@ -249,7 +272,8 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   const Buffer<uint32_t> row_masks(context, pitch);
   const Buffer<int32_t> counts(context, blocks * (kThreads + 32) + groups);
 
-  Sorting s{table.entries(context), table.rows(), pitch, table.taps(), table.taps_per_bit()};
+  const Buffer<int32_t> entries = table.entries_for_now(context);
+  Sorting s{entries.on(context), table.rows(), pitch, table.taps(), table.taps_per_bit()};
   s.bits = ceil_div(s.taps, s.taps_per_bit);
   // Rows stay within their chunk, so that the sources which a wave of tiles gathers mostly fit in the L2 cache.
   s.chunk_shift = tune("CHUNK", 19);

@@ -25,7 +25,9 @@ struct Layout {
   static constexpr int kPitch = kWidth + 8;  // keeps both kinds of fragment load free of bank conflicts
   static constexpr int kOperandSize = kChunk * kPitch;
   static constexpr int kStages = kWidth == 32 ? 3 : 4;
-  static constexpr int kSharedBytes = kStages * 2 * kOperandSize * sizeof(T);
+  static constexpr int kStagesBytes = kStages * 2 * kOperandSize * sizeof(T);
+  static constexpr int kListSlots = 2 * (kStages - 1);
+  static constexpr int kSharedBytes = kStagesBytes + kListSlots * 2 * kChunk * sizeof(int32_t);
   static_assert(kPairWarps * kWidth * kWidth * sizeof(float) <= kSharedBytes);
 };
 
@@ -89,7 +91,6 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
   constexpr int kPieceWidth = 16 / sizeof(T);
   constexpr int kRowPieces = kWidth / kPieceWidth;
   constexpr int kOwnPairs = L::kChunk * kRowPieces / kThreads;
-  constexpr int kPrefetched = 4;  // chunks ahead
   using Rows = detail::Pack<int32_t, kOwnPairs>;
   extern __shared__ uint4 shared[];
   T* stages = reinterpret_cast<T*>(shared);
@@ -100,38 +101,44 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
 
   const int own_pair = threadIdx.x / kRowPieces * kOwnPairs;
   const int own_channel = threadIdx.x % kRowPieces * kPieceWidth;
-  const int64_t stride = int64_t{share.stride} * L::kChunk;
-  int64_t pair = share.tap * problem.pitch + int64_t{share.first} * L::kChunk + own_pair;
-  Rows y_rows = *reinterpret_cast<const Rows*>(problem.y_rows + pair);
-  Rows x_rows = *reinterpret_cast<const Rows*>(problem.x_rows + pair);
+
+  // A chunk's row numbers are copied with the gathers of an earlier chunk. Loaded in the ordinary way they would queue
+  // behind those gathers, and every chunk would wait out a full trip to memory.
+  auto* lists = reinterpret_cast<int32_t*>(shared + L::kStagesBytes / sizeof(uint4));  // [slot, y or x, pair]
+  const auto lists_of = [&](unsigned chunk) { return lists + chunk % L::kListSlots * 2 * L::kChunk; };
+  const int32_t* own_list = (4 * threadIdx.x < L::kChunk ? problem.pairs.y_rows(share.tap) : problem.pairs.x_rows(share.tap)) +
+                            share.first * L::kChunk + 4 * threadIdx.x % L::kChunk;
+  const auto load_lists = [&](int chunk) {
+    if (4 * threadIdx.x >= 2 * L::kChunk || chunk >= share.chunks) return;
+    copy_async(shared_address(lists_of(chunk) + 4 * threadIdx.x), own_list + chunk * share.stride * L::kChunk);
+  };
 
   // Channels past the end are left as they are: they only reach sums that are not stored.
-  const auto gather = [&](T* operand, const void* matrix, const Rows& rows, int first_channel, int channels) {
+  const T* y_grad = static_cast<const T*>(problem.y_grad) + place.row + own_channel;
+  const T* x = static_cast<const T*>(problem.x) + place.column + own_channel;
+  const auto gather = [&](uint32_t target, const T* matrix, const int32_t* list, int first_channel, int channels) {
+    const Rows rows = *reinterpret_cast<const Rows*>(list + own_pair);
     if (first_channel + own_channel >= channels) return;
 #pragma unroll
     for (int i = 0; i < kOwnPairs; ++i) {
-      copy_async(shared_address(operand + (own_pair + i) * L::kPitch + own_channel),
-                 static_cast<const T*>(matrix) + int64_t{rows.values[i]} * channels + first_channel + own_channel,
+      copy_async(target + i * L::kPitch * sizeof(T), row_address(matrix, rows.values[i], channels * sizeof(T)),
                  rows.values[i] >= 0);
     }
   };
-  const auto load = [&](int chunk) {
+  const uint32_t own_target = shared_address(stages + own_pair * L::kPitch + own_channel);
+  const auto load = [&](unsigned chunk) {
+    load_lists(chunk + L::kStages - 1);
     if (chunk < share.chunks) {
-      T* stage = stages + chunk % L::kStages * 2 * L::kOperandSize;
-      gather(stage, problem.y_grad, y_rows, place.row, problem.out_channels);
-      gather(stage + L::kOperandSize, problem.x, x_rows, place.column, problem.in_channels);
+      const uint32_t target = own_target + chunk % L::kStages * (L::kStagesBytes / L::kStages);
+      gather(target, y_grad, lists_of(chunk), place.row, problem.out_channels);
+      gather(target + L::kOperandSize * sizeof(T), x, lists_of(chunk) + L::kChunk, place.column, problem.in_channels);
     }
     commit_copies();
-    pair += stride;
-    if (chunk + 1 < share.chunks) {
-      y_rows = *reinterpret_cast<const Rows*>(problem.y_rows + pair);
-      x_rows = *reinterpret_cast<const Rows*>(problem.x_rows + pair);
-    }
-    if (chunk + 1 + kPrefetched < share.chunks && own_channel == 0 && own_pair % 8 == 0) {
-      prefetch_to_l2(problem.y_rows + pair + kPrefetched * stride);
-      prefetch_to_l2(problem.x_rows + pair + kPrefetched * stride);
-    }
   };
+  for (int chunk = 0; chunk < L::kStages - 1; ++chunk) load_lists(chunk);
+  commit_copies();
+  wait_for_copies<0>();
+  __syncthreads();
 
   const int warp = threadIdx.x / 32;
   const int pair_warp = warp / L::kTileWarps;

@@ -21,11 +21,11 @@ __global__ void __launch_bounds__(256)
   const int row_quads = problem.in_channels / 4;
   const auto line = static_cast<unsigned>(quad >> 32 == 0 ? static_cast<unsigned>(quad) / row_quads : quad / row_quads);
   const auto in = static_cast<int>(quad - int64_t{line} * row_quads) * 4;
-  const int out = line / problem.taps;
-  const int tap = line % problem.taps;
+  const int out = line / problem.pairs.taps();
+  const int tap = line % problem.pairs.taps();
 
   float sums[4] = {};
-  if (out < out_channels && problem.counts[tap] > 0) {
+  if (out < out_channels && problem.pairs.count(tap) > 0) {
     const PairGemm::Range range = problem.ranges[tap];
 #pragma unroll 4
     for (int split = range.first + threadIdx.x % kLanes; split < range.first + range.count; split += kLanes) {
@@ -61,7 +61,7 @@ int splits_for(const Table& table, int wave) {
 void fused(const Context& context, const Convolution& conv, const WeightProduct& product) {
   const Device& device = device_of(context);
   const Table& table = conv.rulebook->table();
-  const Table::Pairs& pairs = table.pairs(context);
+  const PairLists pairs(context, table, conv.inverse);
   const Math math = math_of(conv);
   const int in = round_up(conv.in_channels, 16 / size_of(conv.dtype));
   const int out = round_up(conv.out_channels, 16 / size_of(conv.dtype));
@@ -79,11 +79,7 @@ void fused(const Context& context, const Convolution& conv, const WeightProduct&
   const Buffer<PairGemm::Range> ranges(context, table.taps());
   const PairGemm problem{y_grad.on(context),
                          x.on(context),
-                         (conv.inverse ? pairs.sources : pairs.rows).on(context),
-                         (conv.inverse ? pairs.rows : pairs.sources).on(context),
-                         pairs.counts.on(context),
-                         table.pitch(),
-                         table.taps(),
+                         pairs,
                          out,
                          in,
                          splits,

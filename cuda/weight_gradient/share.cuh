@@ -22,15 +22,15 @@ __device__ __forceinline__ Share find_share(const PairGemm& problem, int split) 
   static_assert(Table::kRowAlignment % kChunk == 0);
   const int lane = threadIdx.x % 32;
   const auto chunks_of = [&](int tap) {
-    return tap < problem.taps ? detail::ceil_div(static_cast<unsigned>(__ldg(problem.counts + tap)), kChunk) : 0U;
+    return tap < problem.pairs.taps() ? detail::ceil_div(static_cast<unsigned>(problem.pairs.count(tap)), kChunk) : 0U;
   };
 
   // The least quota of chunks for which the splits suffice.
   unsigned quota = 1;
-  for (auto enough = static_cast<unsigned>(problem.pitch / kChunk); quota < enough;) {
+  for (auto enough = static_cast<unsigned>(problem.pairs.pitch() / kChunk); quota < enough;) {
     const unsigned tried = (quota + enough) / 2;
     int needed = 0;
-    for (int tap = lane; tap < problem.taps; tap += 32) {
+    for (int tap = lane; tap < problem.pairs.taps(); tap += 32) {
       needed = min(needed + static_cast<int>(detail::ceil_div(chunks_of(tap), tried)), problem.splits + 1);
     }
     if (warp_sum(needed) <= problem.splits) {
@@ -40,7 +40,7 @@ __device__ __forceinline__ Share find_share(const PairGemm& problem, int split) 
     }
   }
 
-  for (int first_tap = 0, before = 0; first_tap < problem.taps; first_tap += 32) {
+  for (int first_tap = 0, before = 0; first_tap < problem.pairs.taps(); first_tap += 32) {
     const int chunks = chunks_of(first_tap + lane);
     const int splits = detail::ceil_div(static_cast<unsigned>(chunks), quota);
     int end = splits;

@@ -20,7 +20,8 @@ class Table {
     return (rows + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
   }
 
-  // The entries without holes. Tap t has counts[t] pairs, from t * pitch() on, in ascending order of row.
+  // The entries without holes. Tap t has counts[t] pairs, from t * pitch() on, in ascending order of row. Only the first
+  // lists() taps are stored; a later one is its mirror image with sources and rows swapped.
   struct Pairs {
     Buffer<int32_t> sources, rows, counts;
   };
@@ -32,16 +33,24 @@ class Table {
     Buffer<uint32_t> masks;  // for each kMaskRows positions, bit t / taps_per_bit() says that tap t may be in use
   };
 
-  Table(Buffer<int32_t> entries, int taps, int64_t rows, int64_t source_rows)
-      : entries_(std::move(entries)), taps_(taps), rows_(rows), source_rows_(source_rows) {}
+  // Symmetric: row a reads b at a tap exactly when b reads a at the opposite one.
+  Table(Buffer<int32_t> entries, int taps, int64_t rows, int64_t source_rows, bool symmetric = false)
+      : taps_(taps), rows_(rows), source_rows_(source_rows), symmetric_(symmetric), entries_(std::move(entries)) {}
 
   int taps() const { return taps_; }
+  bool is_symmetric() const { return symmetric_; }
+  int lists() const { return symmetric_ ? taps_ / 2 + 1 : taps_; }
   int taps_per_bit() const { return (taps_ + 31) / 32; }
   int64_t rows() const { return rows_; }
   int64_t source_rows() const { return source_rows_; }
   int64_t pitch() const { return pitch_for(rows_); }
 
-  const int32_t* entries(const Context& context) const { return entries_.on(context); }
+  // Valid for the table's life.
+  const int32_t* entries(const Context& context) const;
+
+  // The same for one use. The sorted form replaces entries that nobody has asked to keep, and they are then restored.
+  Buffer<int32_t> entries_for_now(const Context& context) const;
+
   const Pairs& pairs(const Context& context) const;
   const std::vector<int32_t>& host_pair_counts(const Context& context) const;  // waits for the device, once
 
@@ -50,11 +59,13 @@ class Table {
   const Sorted* sorted_if_worthwhile(const Context& context, double saving) const;
 
  private:
-  Buffer<int32_t> entries_;
   int taps_;
   int64_t rows_, source_rows_;
+  bool symmetric_;
 
-  mutable std::mutex mutex_;
+  mutable std::recursive_mutex mutex_;
+  mutable Buffer<int32_t> entries_;
+  mutable bool keeps_entries_ = false;
   mutable Pairs pairs_;
   mutable std::vector<int32_t> host_pair_counts_;
   mutable Sorted sorted_;
@@ -91,7 +102,7 @@ class Rulebook {
   const Table& table() const { return table_; }
 
   // True if the reverse table is table() with its taps in the opposite order.
-  bool is_symmetric() const { return submanifold_.odd && !submanifold_.first_row; }
+  bool is_symmetric() const { return table_.is_symmetric(); }
 
   // Rows are inputs, sources are outputs. With submanifold duplicates there are twice as many sources: source
   // output_rows() + r stands for the sum of all the rows on the site whose first row is r.

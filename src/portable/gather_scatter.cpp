@@ -7,6 +7,7 @@
 #include "dataflow.h"
 #include "portable/affine.h"
 #include "portable/for_each.h"
+#include "portable/pair_lists.h"
 
 namespace spconv::detail {
 
@@ -110,7 +111,7 @@ void run(const Context& context, const Convolution& conv, const Product& product
   const int in = product.weight.in_channels;
   const int out = product.weight.out_channels;
   const DType operand = operand_dtype(context, conv.dtype);
-  const Table::Pairs& pairs = table.pairs(context);
+  const PairLists pairs(context, table, false);
   const std::vector<int32_t>& counts = table.host_pair_counts(context);
   const int64_t most = *std::max_element(counts.begin(), counts.end());
 
@@ -118,16 +119,16 @@ void run(const Context& context, const Convolution& conv, const Product& product
   const Bytes gathered(context, most * in * size_of(operand));
   const Buffer<W> products(context, most * out);
   const Buffer<W> sums = zeros<W>(context, table.rows() * out);
-  for (int64_t tap = 0; tap < table.taps(); ++tap) {
-    if (counts[tap] == 0) continue;
-    const int64_t first = tap * table.pitch();
-    gather<T>(context, operand, product.x, pairs.sources.on(context) + first, counts[tap], in, gathered.on(context));
+  for (int tap = 0; tap < table.taps(); ++tap) {
+    const int64_t count = counts[pairs.list_of(tap)];
+    if (count == 0) continue;
+    gather<T>(context, operand, product.x, pairs.x_rows(tap), count, in, gathered.on(context));
     multiply(context, conv,
-             {operand, counts[tap], out, in, gathered.on(context), in, false,
-              weight.on(context) + tap * in * size_of(operand), int64_t{table.taps()} * in, true, products.on(context),
+             {operand, count, out, in, gathered.on(context), in, false,
+              weight.on(context) + int64_t{tap} * in * size_of(operand), int64_t{table.taps()} * in, true, products.on(context),
               out});
-    for_each_cell(context, counts[tap], out,
-                  ScatterAdd<W>{products.on(context), pairs.rows.on(context) + first, out, sums.on(context)});
+    for_each_cell(context, count, out,
+                  ScatterAdd<W>{products.on(context), pairs.y_rows(tap), out, sums.on(context)});
   }
 
   const Buffer<Affine<W>> affines(context, out);
@@ -144,9 +145,7 @@ void run(const Context& context, const Convolution& conv, const WeightProduct& p
   const int in = conv.in_channels;
   const int out = conv.out_channels;
   const DType operand = operand_dtype(context, conv.dtype);
-  const Table::Pairs& pairs = table.pairs(context);
-  const int32_t* x_rows = (conv.inverse ? pairs.rows : pairs.sources).on(context);
-  const int32_t* y_rows = (conv.inverse ? pairs.sources : pairs.rows).on(context);
+  const PairLists pairs(context, table, conv.inverse);
   const std::vector<int32_t>& counts = table.host_pair_counts(context);
   const int64_t most = *std::max_element(counts.begin(), counts.end());
 
@@ -154,14 +153,14 @@ void run(const Context& context, const Convolution& conv, const WeightProduct& p
   const Bytes y_grad(context, most * out * size_of(operand));
   const int64_t pitch = int64_t{table.taps()} * in;
   const Buffer<W> sums = zeros<W>(context, out * pitch);
-  for (int64_t tap = 0; tap < table.taps(); ++tap) {
-    if (counts[tap] == 0) continue;
-    const int64_t first = tap * table.pitch();
-    gather<T>(context, operand, product.x, x_rows + first, counts[tap], in, x.on(context));
-    gather<T>(context, operand, product.y_grad, y_rows + first, counts[tap], out, y_grad.on(context));
+  for (int tap = 0; tap < table.taps(); ++tap) {
+    const int64_t count = counts[pairs.list_of(tap)];
+    if (count == 0) continue;
+    gather<T>(context, operand, product.x, pairs.x_rows(tap), count, in, x.on(context));
+    gather<T>(context, operand, product.y_grad, pairs.y_rows(tap), count, out, y_grad.on(context));
     multiply(context, conv,
-             {operand, out, in, counts[tap], y_grad.on(context), out, true, x.on(context), in, false,
-              sums.on(context) + tap * in, pitch});
+             {operand, out, in, count, y_grad.on(context), out, true, x.on(context), in, false,
+              sums.on(context) + int64_t{tap} * in, pitch});
   }
   for_each(context, out * pitch, Convert<W>{sums.on(context), conv.weight_dtype, product.weight_grad});
 }

@@ -160,7 +160,7 @@ std::shared_ptr<Rulebook> Rulebook::build(const Context& context, std::shared_pt
 Rulebook::Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output_rows, int64_t input_rows,
                    Submanifold submanifold, std::shared_ptr<const Sites> output)
     : device_(device),
-      table_(std::move(entries), taps, output_rows, input_rows),
+      table_(std::move(entries), taps, output_rows, input_rows, submanifold.odd && !submanifold.first_row),
       submanifold_(std::move(submanifold)),
       output_(std::move(output)) {}
 
@@ -171,7 +171,7 @@ const Table& Rulebook::reverse_table(const Context& context) const {
   require(sources <= kMaxRows, "with duplicate coordinates the limit is ", kMaxRows / 2, " rows");
   Buffer<int32_t> entries = empty_entries(context, taps(), input_rows());
   for_each_layer(context, table_.pitch() / 4, taps(),
-                 Reverse{table_.entries(context), output_rows(), table_.pitch(), submanifold_.centre,
+                 Reverse{table_.entries_for_now(context).on(context), output_rows(), table_.pitch(), submanifold_.centre,
                          submanifold_.first_row.on(context), entries.on(context), Table::pitch_for(input_rows())});
   reverse_ = std::make_unique<Table>(std::move(entries), taps(), input_rows(), sources);
   return *reverse_;
