@@ -2,6 +2,7 @@
 // direction serves every order.
 #include "pooling.h"
 
+#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "context.h"
@@ -70,14 +71,24 @@ struct MaxPool : torch::autograd::Function<MaxPool> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& x, const RulebookPtr& rulebook,
                             bool floor_at_zero) {
     at::Tensor y = maximum(x, *rulebook, floor_at_zero);
-    ctx->save_for_backward({x, y});
+    // The next layer may overwrite y, as it may after PyTorch's own pools. So y is saved apart from its version
+    // counter, and backward recomputes it if the counter has moved.
+    const at::Tensor watch = at::empty({0});
+    torch::autograd::impl::set_version_counter(watch, torch::autograd::impl::version_counter(y));
+    ctx->save_for_backward({x, y.variable_data()});
+    ctx->saved_data["watch"] = watch;
+    ctx->saved_data["floor_at_zero"] = floor_at_zero;
     keep(ctx, rulebook);
     return y;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list saved = ctx->get_saved_variables();
-    return {MaxPoolDerivative::apply(grads[0], saved[0], saved[1], take<Rulebook>(ctx), true), {}, {}};
+    const RulebookPtr rulebook = take<Rulebook>(ctx);
+    const bool overwritten = ctx->saved_data["watch"].toTensor()._version() != 0;
+    const at::Tensor y =
+        overwritten ? maximum(saved[0].detach(), *rulebook, ctx->saved_data["floor_at_zero"].toBool()) : saved[1];
+    return {MaxPoolDerivative::apply(grads[0], saved[0], y, rulebook, true), {}, {}};
   }
 };
 

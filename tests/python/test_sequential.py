@@ -103,8 +103,8 @@ def test_fusion_with_unusual_norms(options, device):
 def test_an_in_place_activation_may_follow_any_layer(name, device):
     layer = nn.BatchNorm1d(4) if name == "norm" else LAYERS[name](4)
     x = sparse(random_sites(device=device))
-    nets = (sp.SparseSequential(layer, nn.LeakyReLU(inplace=inplace)).to(device) for inplace in (True, False))
-    assert_same_bits(*(outcome(net, x) for net in nets))
+    nets = (sp.SparseSequential(layer, nn.Hardswish(inplace=inplace)).to(device) for inplace in (True, False))
+    assert_same_bits(*(outcome(net, x) for net in nets))  # Hardswish moves positive maxima too
 
 
 def test_statistics_can_be_frozen_by_the_flag():
