@@ -5,9 +5,9 @@ import math
 import random
 
 import torch
-from reference import Geometry, Sites, indices_of
 
 import spconv.pytorch as sp
+from reference import Geometry, Sites, indices_of
 from spconv._native import _C
 
 KINDS = ["subm", "regular", "transposed", "inverse"]

@@ -6,11 +6,6 @@ import torch
 from spconv._native import _C
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: needs a GPU, and skips without one")
-    config.addinivalue_line("markers", "sanitizer: a small case to run under compute-sanitizer")
-
-
 def pytest_collection_modifyitems(items):
     if _C.has_cuda and torch.cuda.is_available():
         return

@@ -58,7 +58,7 @@ class Geometry:
 
 
 def _dense(x, weight, stride, dilation, transposed):
-    """An unpadded convolution with a [out, *kernel, in] weight. PyTorch has none in 4-D, so that is a sum of 3-D ones."""
+    """An unpadded convolution with a [out, *kernel, in] weight. PyTorch lacks 4-D, which is a sum of 3-D ones."""
     ndim = len(stride)
     if ndim < 4 and transposed:
         return getattr(F, f"conv_transpose{ndim}d")(x, weight.movedim(-1, 0), stride=stride, dilation=dilation)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from spconv import _C
 
-
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 # A rounding or two of the result, or for the wide types of a long sum, relative to the largest value.
 TOLERANCE = {F16: 2e-3, BF16: 1.6e-2, F32: 2e-5, F64: 1e-12}

@@ -6,10 +6,10 @@ import weakref
 
 import pytest
 import torch
-from cases import CONVS, LAYERS, assert_on_sites, assert_same, assert_same_bits, outcome, random_sites, sparse, values
 from torch import nn
 
 import spconv.pytorch as sp
+from cases import CONVS, LAYERS, assert_on_sites, assert_same, assert_same_bits, outcome, random_sites, sparse, values
 from spconv._native import _C
 from spconv.pytorch._sites import SiteSet
 

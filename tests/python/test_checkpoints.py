@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from cases import assert_same, assert_same_bits, random_sites, sparse
 from torch import nn
 
 import spconv
 import spconv.pytorch as sp
+from cases import assert_same, assert_same_bits, random_sites, sparse
 
 # Layers as (in, out, kernel).
 DECIDER, SQUARE, POINTWISE, CUBE = (4, 16, 3), (16, 16, 3), (16, 16, 1), (3, 3, 3)
@@ -143,7 +143,7 @@ def test_wrong_shapes_and_names():
         net.load_state_dict(saved_by("RSCK", model((5, 16, 3))))
     with pytest.raises(ValueError, match="not RSKC"):
         sp.convert_state_dict(net, saved_by("RSCK", net), "RSKC")
-    with pytest.raises(ValueError, match="'1.x'"):
+    with pytest.raises(ValueError, match=r"'1\.x'"):
         sp.convert_state_dict(net, net.state_dict(), "1.x")
 
 

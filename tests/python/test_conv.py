@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from torch.func import functional_call
+
+import spconv.pytorch as sp
 from cases import (
     DTYPES,
     KINDS,
@@ -19,9 +22,7 @@ from cases import (
     usual_geometry,
 )
 from reference import DenseConv, Geometry, Pairs
-from torch.func import functional_call
-
-import spconv.pytorch as sp
+from spconv.core import Activation
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -254,8 +255,6 @@ def test_submanifold_ignores_stride_and_padding(device):
     ],
 )
 def test_add_input_comes_before_the_activation(act_type, activate, device):
-    from spconv.core import Activation
-
     sites = random_sites(device=device)
     x, other, layer = sparse(sites), sparse(sites, 6), sp.SubMConv3d(4, 6, 3).to(device)
     expected = activate(layer(x).features + other.features)

@@ -6,12 +6,12 @@ import inspect
 import numpy as np
 import pytest
 import torch
-from cases import assert_on_sites, assert_same, assert_same_bits, outcome, random_sites, sparse, usual_geometry
-from reference import DenseConv, Pairs, Sites
 from torch import distributed, multiprocessing, nn
 
 import spconv
 import spconv.pytorch as sp
+from cases import assert_on_sites, assert_same, assert_same_bits, outcome, random_sites, sparse, usual_geometry
+from reference import DenseConv, Pairs, Sites
 
 POINTS = np.array([[0.5, 1.5, 2.5, 9], [0.6, 1.6, 2.6, 8], [3.5, 0.5, 0.5, 7]], np.float32)
 GRID = {"voxel_size": [1, 1, 1], "point_cloud_range": [0, 0, 0, 4, 4, 4], "max_num_points": 5, "max_voxels": 10}

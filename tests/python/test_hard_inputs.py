@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
+
+import spconv.pytorch as sp
 from cases import (
     CONVS,
     LAYERS,
@@ -17,9 +20,6 @@ from cases import (
     sparse,
     values,
 )
-from torch import nn
-
-import spconv.pytorch as sp
 
 every_layer = pytest.mark.parametrize("name", LAYERS)
 every_conv = pytest.mark.parametrize("name", CONVS)
@@ -251,14 +251,14 @@ def test_tracing_is_refused(name):
 @pytest.mark.cuda
 @every_conv
 def test_a_layer_on_another_device(name):
-    with pytest.raises(ValueError, match="(?=.*cuda)(?=.*cpu)"):
+    with pytest.raises(ValueError, match=r"(?=.*cuda)(?=.*cpu)"):
         CONVS[name](4)(sparse(random_sites(device="cuda")))
 
 
 @pytest.mark.cuda
 @every_layer
 def test_indices_on_another_device(name):
-    with pytest.raises(ValueError, match="(?=.*cuda)(?=.*cpu)"):
+    with pytest.raises(ValueError, match=r"(?=.*cuda)(?=.*cpu)"):
         LAYERS[name](4).cuda()(sparse(random_sites(), torch.ones(150, 4, device="cuda")))
 
 
@@ -307,6 +307,6 @@ def test_graph_capture_is_refused(name):
     expected = outcome(layer, x)
     fresh = sp.SparseConvTensor(x.features, x.indices, x.spatial_shape, x.batch_size)
     for tensor in fresh, x:  # the second has its rulebook already, which a graph would freeze
-        with pytest.raises((RuntimeError, ValueError), match="(?i)graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        with pytest.raises((RuntimeError, ValueError), match=r"(?i)graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
             layer(tensor)
     assert_same_bits(outcome(layer, fresh), expected)

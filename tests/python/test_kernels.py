@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cases import KINDS, assert_same_bits, check_conv, outcome, paths, random_sites, sparse, taking, usual_geometry
-from reference import Geometry, Pairs
 
 import spconv.pytorch as sp
+from cases import KINDS, assert_same_bits, check_conv, outcome, paths, random_sites, sparse, taking, usual_geometry
+from reference import Geometry, Pairs
 from spconv import constants
 from spconv._native import _C
 from spconv.pytorch._window import window_of

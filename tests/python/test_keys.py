@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cases import KEY, assert_on_sites, assert_same, conv_layer, layer_input, random_sites, sparse, usual_geometry
-from reference import Geometry, Pairs
 
 import spconv.pytorch as sp
+from cases import KEY, assert_on_sites, assert_same, conv_layer, layer_input, random_sites, sparse, usual_geometry
+from reference import Geometry, Pairs
 from spconv.pytorch import functional, ops
 
 

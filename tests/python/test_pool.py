@@ -4,6 +4,9 @@ import math
 
 import pytest
 import torch
+from torch.nn import functional as F
+
+import spconv.pytorch as sp
 from cases import (
     DTYPES,
     assert_on_sites,
@@ -17,9 +20,6 @@ from cases import (
     sum_error,
 )
 from reference import Geometry, Pairs
-from torch.nn import functional as F
-
-import spconv.pytorch as sp
 
 
 def pool_layer(mode, g):

@@ -5,11 +5,11 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from cases import CONVS, LAYERS, assert_same, assert_same_bits, outcome, random_sites, rounding, sparse
 from torch import nn
 from torch.nn.utils import parametrizations
 
 import spconv.pytorch as sp
+from cases import CONVS, LAYERS, assert_same, assert_same_bits, outcome, random_sites, rounding, sparse
 from spconv._native import _C
 
 

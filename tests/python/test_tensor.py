@@ -7,9 +7,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from cases import assert_on_sites, assert_same, listed, random_sites, sparse
 
 import spconv.pytorch as sp
+from cases import assert_on_sites, assert_same, listed, random_sites, sparse
 from spconv.pytorch import functional
 
 

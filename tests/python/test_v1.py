@@ -7,12 +7,12 @@ import warnings
 
 import pytest
 import torch
-from cases import KINDS, assert_on_sites, assert_same, listed, outcome, random_sites, sparse, usual_geometry
-from reference import DenseConv, Geometry, Pairs
 from torch import nn
 
 import spconv
 import spconv.pytorch as sp
+from cases import KINDS, assert_on_sites, assert_same, listed, outcome, random_sites, sparse, usual_geometry
+from reference import DenseConv, Geometry, Pairs
 
 
 @pytest.mark.parametrize("name", ["conv", "modules", "pool", "ops", "functional", "tables", "identity", "utils"])

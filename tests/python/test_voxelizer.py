@@ -16,7 +16,6 @@ import torch
 from spconv import utils
 from spconv.pytorch.utils import PointToVoxel, gather_features_by_pc_voxel_id
 
-
 SIZE, RANGE = [0.5, 0.25, 1.0], [0, -1, -2, 4, 1, 1]
 
 

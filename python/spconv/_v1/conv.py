@@ -6,6 +6,8 @@ import math
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
+from torch import Tensor, nn
+
 from spconv._v1.tensor import SharedKeys, assignable_copy
 from spconv.core import ConvAlgo
 from spconv.pytorch import conv
@@ -13,7 +15,6 @@ from spconv.pytorch._layer import Plan
 from spconv.pytorch._window import Size
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import SparseModule
-from torch import Tensor, nn
 
 
 class SparseConvolution(SharedKeys, conv.SparseConvolution):

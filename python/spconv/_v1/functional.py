@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from spconv._v1 import ops
 from spconv.core import ConvAlgo
 from spconv.pytorch.functional import indice_maxpool
-from torch import Tensor
 
 __all__ = ["indice_conv", "indice_inverse_conv", "indice_maxpool", "indice_subm_conv"]
 

@@ -1,9 +1,10 @@
 """The containers of spconv 1.x."""
 
+from torch import Tensor
+
 from spconv.pytorch import modules
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import RemoveGrid, SparseModule, ToDense, is_sparse_conv, is_spconv_module
-from torch import Tensor
 
 __all__ = ["RemoveGrid", "SparseModule", "SparseSequential", "ToDense", "is_sparse_conv", "is_spconv_module"]
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
 from spconv.pytorch._window import Size
 from spconv.pytorch.ops import get_conv_output_size, get_deconv_output_size
 from spconv.utils._boxes import nms
-from torch import Tensor
 
 __all__ = ["ConvAlgo", "get_conv_output_size", "get_deconv_output_size", "get_indice_pairs", "indice_conv", "nms"]
 

@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import core
 from spconv.pytorch._entries import Entry
 from spconv.pytorch._layer import Plan, WindowedLayer
-from torch import Tensor
 
 
 class SparseConvTensor(core.SparseConvTensor):

@@ -14,9 +14,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor, nn
+
 from spconv import constants
 from spconv.core import ConvAlgo
-from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from spconv.pytorch.conv import SparseConvolution

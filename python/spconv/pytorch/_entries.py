@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._pairs import pairs_of
 from spconv.pytorch._sites import SiteSet
 from spconv.pytorch._window import Window
-from torch import Tensor
 
 Sizes = tuple[list[int], ...]  # the layer's kernel_size, stride, padding, dilation and output_padding
 

@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor, nn
+
 from spconv._native import _C
 from spconv.core import Activation, ConvAlgo
 from spconv.pytorch._entries import Entry, ImplicitGemmIndiceData, IndiceData
@@ -14,7 +16,6 @@ from spconv.pytorch._sites import Forecast, SiteSet
 from spconv.pytorch._window import Size, expand_nd, window_of
 from spconv.pytorch.core import SparseConvTensor, _tracing_error, _tracing_state
 from spconv.pytorch.modules import SparseModule
-from torch import Tensor, nn
 
 _SIZES = ("kernel_size", "stride", "padding", "dilation", "output_padding")
 _SETTINGS = frozenset((*_SIZES, "subm", "transposed", "inverse", "groups", "indice_key", "algo", "act_type"))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
-import torch
 from spconv._native import _C
-from torch import Tensor, nn
 
 # The arguments of _C.batch_norm after the features.
 NormArguments = tuple[

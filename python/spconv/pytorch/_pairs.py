@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import torch
-from spconv._native import _C
 from torch import Tensor
+
+from spconv._native import _C
 
 
 def pairs_of(table: Tensor, input_rows: int) -> tuple[Tensor, Tensor]:

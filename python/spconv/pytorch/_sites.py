@@ -11,9 +11,10 @@ import weakref
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from spconv._native import _C
 from spconv.pytorch._window import Window, window_of
-from torch import Tensor
 
 
 class Forecast:

@@ -7,6 +7,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor, nn
+
 from spconv import constants
 from spconv._native import _C
 from spconv.core import Activation, ConvAlgo
@@ -15,7 +17,6 @@ from spconv.pytorch._layer import Plan, WindowedLayer
 from spconv.pytorch._norm import native_arguments, normalize
 from spconv.pytorch._window import Size
 from spconv.pytorch.core import SparseConvTensor
-from torch import Tensor, nn
 
 _NATIVE = ConvAlgo.Native
 

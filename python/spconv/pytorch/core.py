@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
+
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._entries import Entry, ImplicitGemmIndiceData, IndiceData
 from spconv.pytorch._sites import Coordinates, SiteSet
 from spconv.pytorch._window import expand_nd
-from torch import Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
+
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
 from spconv.pytorch._pairs import rulebook_of
 from spconv.pytorch.core import SparseConvTensor, _tracing_error, _tracing_state
-from torch import Tensor
 
 __all__ = [
     "indice_conv",

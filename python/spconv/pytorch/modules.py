@@ -6,9 +6,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from torch import Tensor, nn
+
 from spconv.pytorch._norm import calls_may_be_skipped, is_plain, normalize
 from spconv.pytorch.core import SparseConvTensor
-from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -6,13 +6,14 @@ from collections.abc import Hashable
 from typing import ClassVar
 
 import torch
+from torch import Tensor
+
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._layer import WindowedLayer
 from spconv.pytorch._window import Size
 from spconv.pytorch.core import SparseConvTensor, _tracing_error, _tracing_state
 from spconv.pytorch.modules import SparseModule
-from torch import Tensor
 
 
 class _SparseMaxPool(WindowedLayer):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.functional import sparse_add
 from spconv.pytorch.modules import SparseModule
