@@ -44,6 +44,11 @@ if(SPCONV_CUDA)
   set_property(SOURCE cuda/runtime/launch.cpp PROPERTY COMPILE_DEFINITIONS SPCONV_TARGETS="${targets}")
 endif()
 
+if(SPCONV_TESTS)
+  enable_testing()
+  add_subdirectory(tests/core)
+endif()
+
 if(SPCONV_PYTHON)
   # TorchConfig.cmake is not used: it replaces the CUDA architectures and asks for libraries that are not needed here.
   set(SPCONV_TORCH_DIR "" CACHE PATH "The folder of the torch package")

@@ -69,7 +69,7 @@ void sort_pairs(const Context& context, Buffer<uint64_t>& keys, Buffer<int32_t>&
   }
 }
 
-void inclusive_sum(const Context& context, int32_t* values, int64_t count) {
+void inclusive_sum([[maybe_unused]] const Context& context, int32_t* values, int64_t count) {
   if (count == 0) return;
 #ifdef __CUDACC__
   if (context.is_cuda()) {

@@ -73,8 +73,6 @@ def test_matches_pytorch(device: str, dtype: torch.dtype, parameter_dtype: torch
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("dtype", "channels"), [(F16, 72), (BF16, 3)])
 def test_16_bit_parameters(device: str, dtype: torch.dtype, channels: int, training: bool) -> None:
-    if device == "cpu" and training:
-        pytest.skip("PyTorch's CPU kernel, which this would test, keeps the statistics in 16 bits")
     norm = make_norm(channels, device, dtype).train(training)
     check(make_rows(900, channels, device, dtype).requires_grad_(), norm, True)
 
@@ -168,5 +166,5 @@ def test_errors_are_pytorchs(device: str) -> None:
     with pytest.raises(RuntimeError, match="running_mean must be defined in evaluation mode"):
         _C.batch_norm(torch.ones(4, 8, device=device), None, None, None, None, None, False, 0.1, 1e-5, False)
     if device == "cuda":
-        with pytest.raises(RuntimeError, match="same device"):
+        with pytest.raises(RuntimeError, match="(?i)cpu"):
             fused(torch.ones(4, 8, device=device), norm.cpu(), False)

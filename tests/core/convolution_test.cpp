@@ -1,0 +1,111 @@
+#include "spconv/convolution.h"
+
+#include "reference.h"
+
+namespace spconv::test {
+
+class Convolutions : public WithLayers {
+ protected:
+  struct Problem {
+    Values x, weight, y_grad, y, x_grad, weight_grad;
+  };
+
+  Problem solved_problem(const Layer& layer, const Convolution& conv) {
+    const int64_t in = conv.in_channels, out = conv.out_channels, taps = layer.geometry.taps();
+    Problem p{integers(conv.x_rows() * in), integers(out * taps * in), integers(conv.y_rows() * out), {}, {}, {}};
+    p.y.resize(p.y_grad.size());
+    p.x_grad.resize(p.x.size());
+    p.weight_grad.resize(p.weight.size());
+    for (const Pair& pair : layer.pairs) {
+      const int64_t from = (conv.inverse ? pair.output : pair.input) * in;
+      const int64_t to = (conv.inverse ? pair.input : pair.output) * out;
+      for (int64_t o = 0; o < out; ++o) {
+        for (int64_t i = 0, w = (o * taps + pair.tap) * in; i < in; ++i, ++w) {
+          p.y[to + o] += p.weight[w] * p.x[from + i];
+          p.x_grad[from + i] += p.weight[w] * p.y_grad[to + o];
+          p.weight_grad[w] += p.x[from + i] * p.y_grad[to + o];
+        }
+      }
+    }
+    return p;
+  }
+
+  // Every dtype, dataflow and kernel must give the exact sums, rounded once.
+  void expect_exact(const Layer& layer, int in_channels, int out_channels, bool inverse) {
+    Convolution conv{layer.rulebook.get(), inverse, in_channels, out_channels};
+    const Problem p = solved_problem(layer, conv);
+    for (const DType dtype : kDTypes) {
+      for (const Kernel kernel :
+           {Kernel::kGatherScatter, Kernel::kAuto, Kernel::kNarrow, Kernel::kMma, Kernel::kWgmma}) {
+        conv.dtype = dtype;
+        conv.weight_dtype = integer(0, 1) == 0 ? dtype : detail::wide_dtype(dtype);
+        conv.dataflow = kernel == Kernel::kGatherScatter ? Dataflow::kGatherScatter : Dataflow::kFused;
+        conv.kernel = kernel;
+        conv.row_order = integer(0, 1) == 0 ? RowOrder::kNatural : RowOrder::kSorted;
+        if (kernel != Kernel::kAuto && chosen_kernel(context, conv) != kernel) continue;
+        SCOPED_TRACE(testing::Message() << name_of(chosen_kernel(context, conv)) << ", dtype "
+                                        << static_cast<int>(dtype));
+
+        const Array x = array_of(p.x, dtype), y_grad = array_of(p.y_grad, dtype);
+        const Array weight = array_of(p.weight, conv.weight_dtype), weight_grad = blank(weight.size, weight.dtype);
+        const Array y = blank(y_grad.size, dtype), x_grad = blank(x.size, dtype);
+        convolve(context, conv, x.data, weight.data, y.data);
+        input_gradient(context, conv, y_grad.data, weight.data, x_grad.data);
+        weight_gradient(context, conv, x.data, y_grad.data, weight_grad.data);
+        EXPECT_TRUE(holds(y, p.y));
+        EXPECT_TRUE(holds(x_grad, p.x_grad));
+        EXPECT_TRUE(holds(weight_grad, p.weight_grad));
+      }
+    }
+  }
+};
+
+TEST_P(Convolutions, MatchBruteForce) {
+  const int widths[] = {1, 3, 4, 8, 16, 18, 32};
+  for (int trial = 0; trial < 36; ++trial) {
+    SCOPED_TRACE(trial);
+    const Kind kind = kKinds[trial % 3];
+    const Layer layer = random_layer(kind, 1 + trial % 4, trial < 3 ? 0 : integer(1, 150), trial % 5 == 0);
+    expect_exact(layer, widths[integer(0, 6)], widths[integer(0, 6)], kind == Kind::kRegular && trial % 2 == 0);
+  }
+}
+
+TEST_P(Convolutions, WideLayers) {
+  expect_exact(random_layer(Kind::kSubmanifold, 2, 300, false), 64, 96, false);
+  expect_exact(random_layer(Kind::kRegular, 2, 150, false), 136, 64, false);
+}
+
+TEST_P(Convolutions, Epilogue) {
+  constexpr int kChannels = 16;
+  const Layer layer = random_layer(Kind::kSubmanifold, 2, 200, false);
+  Convolution conv{layer.rulebook.get(), false, 8, kChannels};
+  const Problem p = solved_problem(layer, conv);
+  const Values bias = integers(kChannels), mean = integers(kChannels), scale = integers(kChannels);
+  const Values shift = integers(kChannels), residual = integers(static_cast<int64_t>(p.y.size()));
+  Values expected = p.y;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const size_t c = i % kChannels;
+    expected[i] = std::max((p.y[i] + bias[c] - mean[c]) / 2 * scale[c] + shift[c] + residual[i], 0.0);
+  }
+  const double largest = *std::max_element(expected.begin(), expected.end());
+
+  for (const DType dtype : kDTypes) {
+    for (const Dataflow dataflow : {Dataflow::kFused, Dataflow::kGatherScatter}) {
+      conv.dtype = conv.weight_dtype = dtype;
+      conv.dataflow = dataflow;
+      std::vector<Array> alive;
+      const auto vector_of = [&](const Values& values) {
+        return ChannelVector{alive.emplace_back(array_of(values, dtype)).data, dtype};
+      };
+      const Array y = blank(static_cast<int64_t>(expected.size()), dtype);
+      convolve(context, conv, vector_of(p.x).data, vector_of(p.weight).data, y.data,
+               {vector_of(bias), vector_of(mean), vector_of(Values(kChannels, 3)), vector_of(scale), vector_of(shift),
+                1, vector_of(residual).data, true});
+      EXPECT_TRUE(holds(y, expected, 2 * epsilon_of(dtype) * largest));
+    }
+  }
+}
+
+SPCONV_ON_EACH_DEVICE(Convolutions);
+
+}  // namespace spconv::test
