@@ -166,5 +166,5 @@ def test_errors_are_pytorchs(device: str) -> None:
     with pytest.raises(RuntimeError, match="running_mean must be defined in evaluation mode"):
         _C.batch_norm(torch.ones(4, 8, device=device), None, None, None, None, None, False, 0.1, 1e-5, False)
     if device == "cuda":
-        with pytest.raises(RuntimeError, match="(?i)cpu"):
+        with pytest.raises(RuntimeError, match=r"(?i)cpu"):
             fused(torch.ones(4, 8, device=device), norm.cpu(), False)
