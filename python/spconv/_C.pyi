@@ -35,6 +35,9 @@ class Sites:
     def rows(self) -> int: ...
     @property
     def shape(self) -> list[int]: ...
+    @property
+    def traceable_indices(self) -> Tensor:
+        """One int32 copy, not to be edited. torch.compile cannot call a native method, but can read a property."""
     def validate(self) -> None: ...
     def indices(self) -> Tensor:
         """A fresh int32 copy, which has a version counter even under inference_mode."""

@@ -213,6 +213,11 @@ at::Tensor conv(const Layer& layer, const at::Tensor& features, const at::Tensor
   return differentiable_conv(layer, operands.x, operands.weight, bias);
 }
 
+at::Tensor conv_without_autocast(const Layer& layer, const at::Tensor& features, const at::Tensor& weight,
+                                 const at::Tensor& bias) {
+  return differentiable_conv(layer, features, weight, bias);
+}
+
 at::Tensor conv_norm(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias,
                      const Norm& norm) {
   if (norm.use_batch_statistics || !norm.running_mean.defined() || !norm.running_var.defined() ||

@@ -19,6 +19,10 @@ struct Layer {
 // Follows autocast, and is differentiable to any order. The bias may be undefined.
 at::Tensor conv(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias);
 
+// For operands that are cast already: the weight has the features' dtype, or is fp32 beside 16-bit features.
+at::Tensor conv_without_autocast(const Layer& layer, const at::Tensor& features, const at::Tensor& weight,
+                                 const at::Tensor& bias);
+
 // conv, then batch_norm; in one kernel when running statistics are used and no gradient is needed.
 at::Tensor conv_norm(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias,
                      const Norm& norm);

@@ -31,16 +31,6 @@ at::Tensor scatter(const at::Tensor& features, const Sites& sites, bool channels
   return array;
 }
 
-at::Tensor gather(const at::Tensor& array, const Sites& sites, bool channels_first) {
-  if (array.is_neg()) return gather(array.resolve_neg(), sites, channels_first);
-  const TorchContext context(array.device());
-  const int64_t channels = array.size(channels_first ? 1 : -1);
-  at::Tensor features = context.empty({sites.rows(), channels}, array.scalar_type());
-  from_dense(context, describe(sites, array, channels, channels_first), array.const_data_ptr(), array.strides().vec(),
-             features.data_ptr());
-  return features;
-}
-
 // Scattering and gathering are each other's gradient.
 struct ToDense : torch::autograd::Function<ToDense> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values, const SitesPtr& sites, bool channels_first,
@@ -48,7 +38,7 @@ struct ToDense : torch::autograd::Function<ToDense> {
     ctx->saved_data["channels_first"] = channels_first;
     ctx->saved_data["backwards"] = backwards;
     keep(ctx, sites);
-    return backwards ? gather(values, *sites, channels_first) : scatter(values, *sites, channels_first);
+    return backwards ? dense_gradient(values, *sites, channels_first) : scatter(values, *sites, channels_first);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
@@ -59,6 +49,16 @@ struct ToDense : torch::autograd::Function<ToDense> {
 };
 
 }  // namespace
+
+at::Tensor dense_gradient(const at::Tensor& array, const Sites& sites, bool channels_first) {
+  if (array.is_neg()) return dense_gradient(array.resolve_neg(), sites, channels_first);
+  const TorchContext context(array.device());
+  const int64_t channels = array.size(channels_first ? 1 : -1);
+  at::Tensor features = context.empty({sites.rows(), channels}, array.scalar_type());
+  from_dense(context, describe(sites, array, channels, channels_first), array.const_data_ptr(), array.strides().vec(),
+             features.data_ptr());
+  return features;
+}
 
 at::Tensor dense(const at::Tensor& features, const SitesPtr& sites, bool channels_first) {
   if (needs_gradient(features)) return ToDense::apply(features, sites, channels_first, false);

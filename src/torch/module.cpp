@@ -31,6 +31,15 @@ struct Builder {
   RulebookBuilder builder;
 };
 
+// Kept on the object, because the compiler's guards tell tensors apart by address.
+py::object traceable_indices(const py::object& sites) {
+  if (!py::hasattr(sites, "_indices")) {
+    const c10::InferenceMode usable_in_any_mode(false);
+    sites.attr("_indices") = indices_of(sites.cast<const Sites&>());
+  }
+  return sites.attr("_indices");
+}
+
 void define_rulebooks(py::module_& module) {
   module.attr("SUBMANIFOLD") = static_cast<int>(Kind::kSubmanifold);
   module.attr("REGULAR") = static_cast<int>(Kind::kRegular);
@@ -45,13 +54,14 @@ void define_rulebooks(py::module_& module) {
         return geometry.output_grid({1, std::move(shape)}).shape;
       });
 
-  py::class_<Sites, SitesPointer>(module, "Sites")
+  py::class_<Sites, SitesPointer>(module, "Sites", py::dynamic_attr())
       .def(py::init([](const at::Tensor& indices, Axes shape, int64_t batch_size) {
         const py::gil_scoped_release release;
         return make_sites(indices, std::move(shape), batch_size);
       }))
       .def_property_readonly("rows", &Sites::rows)
       .def_property_readonly("shape", [](const Sites& sites) { return sites.grid().shape; })
+      .def_property_readonly("traceable_indices", &traceable_indices)
       .def("validate", &Sites::validate, WithoutGil())
       .def(
           "indices",

@@ -36,13 +36,6 @@ at::Tensor maximum(const at::Tensor& x, const Rulebook& rulebook, bool floor_at_
   return pass.out;
 }
 
-at::Tensor average(const at::Tensor& values, const Rulebook& rulebook, bool backwards) {
-  const Pass pass(values, rulebook, backwards);
-  const auto run = backwards ? average_pool_gradient : average_pool;
-  run(pass.context, pass.pooling, pass.in.const_data_ptr(), pass.out.data_ptr());
-  return pass.out;
-}
-
 // Carries values between the inputs and the outputs that they equal.
 struct MaxPoolDerivative : torch::autograd::Function<MaxPoolDerivative> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values, const at::Tensor& x, const at::Tensor& y,
@@ -50,11 +43,7 @@ struct MaxPoolDerivative : torch::autograd::Function<MaxPoolDerivative> {
     ctx->save_for_backward({x, y});
     ctx->saved_data["backwards"] = backwards;
     keep(ctx, rulebook);
-    const Pass pass(values, *rulebook, backwards);
-    const auto run = backwards ? max_pool_gradient : max_pool_tangent;
-    run(pass.context, pass.pooling, packed(x).const_data_ptr(), packed(y).const_data_ptr(), pass.in.const_data_ptr(),
-        pass.out.data_ptr());
-    return pass.out;
+    return max_pool_pass(values, x, y, *rulebook, backwards);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
@@ -97,7 +86,7 @@ struct AvgPool : torch::autograd::Function<AvgPool> {
                             bool backwards) {
     ctx->saved_data["backwards"] = backwards;
     keep(ctx, rulebook);
-    return average(values, *rulebook, backwards);
+    return average_pass(values, *rulebook, backwards);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
@@ -107,6 +96,22 @@ struct AvgPool : torch::autograd::Function<AvgPool> {
 
 }  // namespace
 
+at::Tensor max_pool_pass(const at::Tensor& values, const at::Tensor& x, const at::Tensor& y, const Rulebook& rulebook,
+                         bool backwards) {
+  const Pass pass(values, rulebook, backwards);
+  const auto run = backwards ? max_pool_gradient : max_pool_tangent;
+  run(pass.context, pass.pooling, packed(x).const_data_ptr(), packed(y).const_data_ptr(), pass.in.const_data_ptr(),
+      pass.out.data_ptr());
+  return pass.out;
+}
+
+at::Tensor average_pass(const at::Tensor& values, const Rulebook& rulebook, bool backwards) {
+  const Pass pass(values, rulebook, backwards);
+  const auto run = backwards ? average_pool_gradient : average_pool;
+  run(pass.context, pass.pooling, pass.in.const_data_ptr(), pass.out.data_ptr());
+  return pass.out;
+}
+
 at::Tensor max_pool(const at::Tensor& features, const RulebookPtr& rulebook, bool floor_at_zero) {
   if (needs_gradient(features)) return MaxPool::apply(features, rulebook, floor_at_zero);
   return maximum(features, *rulebook, floor_at_zero);
@@ -114,7 +119,7 @@ at::Tensor max_pool(const at::Tensor& features, const RulebookPtr& rulebook, boo
 
 at::Tensor avg_pool(const at::Tensor& features, const RulebookPtr& rulebook) {
   if (needs_gradient(features)) return AvgPool::apply(features, rulebook, false);
-  return average(features, *rulebook, false);
+  return average_pass(features, *rulebook, false);
 }
 
 }  // namespace spconv::pytorch

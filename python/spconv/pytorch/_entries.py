@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._pairs import pairs_of
 from spconv.pytorch._sites import SiteSet
-from spconv.pytorch._window import Window
+from spconv.pytorch._window import Window, _interned
+
+if TYPE_CHECKING:
+    from spconv.pytorch._compile import Stored
 
 Sizes = tuple[list[int], ...]  # the layer's kernel_size, stride, padding, dilation and output_padding
 
@@ -20,14 +23,21 @@ Sizes = tuple[list[int], ...]  # the layer's kernel_size, stride, padding, dilat
 class Entry:
     """What a layer stores under its `indice_key`. Its tensors are copies: editing them changes no later layer."""
 
-    _input_recipe: tuple[Tensor, list[int], int]
+    _input_recipe: tuple[Tensor, list[int], int] | None = None
+    _traced: Stored | None = None  # in an entry that a compiled graph stored
 
     def __init__(self, window: Window, sizes: Sizes, algo: ConvAlgo) -> None:
         self._window = window
         self._sizes = sizes
         self.algo = algo
 
-    # A layer assigns the next three. They are computed only in an entry that was pickled or moved to another device.
+    # An eager layer assigns the next four. They are computed only in an entry that was pickled, moved to another device
+    # or stored by a compiled graph.
+
+    @cached_property
+    def _window(self) -> Window:
+        assert self._traced is not None
+        return _interned(*self._traced.window)
 
     @cached_property
     def _input(self) -> SiteSet:
@@ -43,7 +53,7 @@ class Entry:
         return output.rulebook(self._window)[0] if self.is_subm else output.origin
 
     def _recipe(self) -> tuple[Tensor, list[int], int]:
-        if "_input_recipe" in self.__dict__:
+        if self._input_recipe is not None:
             return self._input_recipe
         return self._input.native.indices(), self._input.shape, self._input.batch_size
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from spconv._native import _C
 from spconv.pytorch._window import Window, window_of
@@ -117,6 +118,10 @@ class Coordinates:
 
     def tensor(self) -> Tensor:
         if self.indices is None:
+            if is_dynamo_compiling():
+                from spconv.pytorch import _compile
+
+                return _compile.indices_of(self)
             assert self.sites is not None
             indices = self.sites.native.indices()
             self.version = indices._version

@@ -11,6 +11,7 @@ from spconv._native import _C
 
 Size = int | Sequence[int]
 Axes = tuple[int, ...]
+Fields = tuple[int, Axes, Axes, Axes, Axes, Axes]  # the arguments of a Window
 
 
 def expand_nd(ndim: int, val: Size) -> list[int]:
@@ -40,17 +41,23 @@ class Window:
         self.output_padding = output_padding
         self.native = _C.Geometry(kind, kernel, stride, padding, dilation, output_padding)
 
+    @property
+    def fields(self) -> Fields:
+        return self.kind, self.kernel, self.stride, self.padding, self.dilation, self.output_padding
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _interned, (self.kind, self.kernel, self.stride, self.padding, self.dilation, self.output_padding)
+        return _interned, self.fields
 
     def __str__(self) -> str:
-        if self.is_submanifold:
-            return f"submanifold kernel {list(self.kernel)}, dilation {list(self.dilation)}"
-        kind = "transposed " if self.kind == _C.TRANSPOSED else ""
-        return (
-            f"{kind}kernel {list(self.kernel)}, stride {list(self.stride)}, padding {list(self.padding)}, "
-            f"dilation {list(self.dilation)}"
-        )
+        return describe(self.fields)
+
+
+def describe(fields: Fields) -> str:
+    kind, kernel, stride, padding, dilation, _ = fields
+    if kind == _C.SUBMANIFOLD:
+        return f"submanifold kernel {list(kernel)}, dilation {list(dilation)}"
+    prefix = "transposed " if kind == _C.TRANSPOSED else ""
+    return f"{prefix}kernel {list(kernel)}, stride {list(stride)}, padding {list(padding)}, dilation {list(dilation)}"
 
 
 @cache
@@ -68,12 +75,16 @@ def window_of(
     subm: bool = False,
     transposed: bool = False,
 ) -> Window:
-    """Sizes that the kind of window ignores are dropped, so that layers which differ only in them share rulebooks."""
-    if subm:
-        kind, stride, padding, output_padding = _C.SUBMANIFOLD, 1, 0, 0
-    elif transposed:
-        kind = _C.TRANSPOSED
-    else:
-        kind, output_padding = _C.REGULAR, 0
     sizes = (kernel, stride, padding, dilation, output_padding)
-    return _interned(kind, *(tuple(expand_nd(ndim, size)) for size in sizes))
+    return _interned(*fields_of([expand_nd(ndim, size) for size in sizes], subm, transposed))
+
+
+def fields_of(sizes: Sequence[Sequence[int]], subm: bool, transposed: bool) -> Fields:
+    """Sizes that the kind of window ignores are dropped, so that layers which differ only in them share rulebooks."""
+    kernel, stride, padding, dilation, output_padding = (tuple(size) for size in sizes)
+    zeros = (0,) * len(kernel)
+    if subm:
+        return _C.SUBMANIFOLD, kernel, (1,) * len(kernel), zeros, dilation, zeros
+    if transposed:
+        return _C.TRANSPOSED, kernel, stride, padding, dilation, output_padding
+    return _C.REGULAR, kernel, stride, padding, dilation, zeros

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from spconv import constants
 from spconv._native import _C
@@ -116,6 +117,10 @@ class SparseConvolution(WindowedLayer):
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """`add_input`'s features are added to the result, row by row, before the activation."""
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.conv(self, input, add_input)
         return self._forward(input, add_input, None, False)
 
     _fusable_forward = forward

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
@@ -164,12 +165,20 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """A contiguous [batch, channels, *spatial] or [batch, *spatial, channels] tensor, zero at inactive sites."""
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.dense(self, channels_first)
         if _tracing_state():
             raise _tracing_error()
         return _C.dense(self._features, self._sites()[1].native, channels_first)
 
     def replace_feature(self, feature: Tensor) -> Self:
         """A new tensor with these features, and the same `indices` and `indice_dict` objects."""
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.replace_feature(self, feature)
         out = object.__new__(type(self))
         state = self.__dict__.copy()
         state["_features"] = feature
@@ -241,6 +250,10 @@ class SparseConvTensor:
 
     def _sites(self) -> tuple[Coordinates, SiteSet]:
         """The sites as they are now, and the coordinates that an output on the same sites should carry."""
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.eagerly(self._sites)
         coordinates = self._coordinates
         sites = coordinates.unedited_sites()
         if sites is None or sites.shape != self._shape or sites.batch_size != self.batch_size:
@@ -270,6 +283,10 @@ class SparseConvTensor:
     def _addend(self, other: SparseConvTensor | Tensor | float) -> Tensor | float:
         if not isinstance(other, SparseConvTensor):
             return other
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.addend(self, other)
         if not self._has_sites_of(other):
             raise ValueError(
                 f"+ needs the same sites in the same order, and those of {self} and {other} differ; "

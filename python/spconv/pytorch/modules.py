@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from spconv.pytorch._norm import calls_may_be_skipped, is_plain, normalize
 from spconv.pytorch.core import SparseConvTensor
@@ -143,6 +144,10 @@ class SparseSequential(SparseModule):
         return list(self._modules.values())[idx]
 
     def forward(self, input: Any) -> Any:
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.sequential(self, input)
         if calls_may_be_skipped():
             return self._forward_fused(input)
         for module in self._modules.values():

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
@@ -43,6 +44,10 @@ class _SparseMaxPool(WindowedLayer):
         self.floor_at_zero = floor_at_zero
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.max_pool(self, input)
         out, rulebook = self._route(input, self._plan_for(input))
         out._features = _C.max_pool(input._features, rulebook, self.floor_at_zero)
         return out
@@ -68,6 +73,10 @@ class _SparseAvgPool(WindowedLayer):
         super().__init__(self._ndim, *sizes, indice_key, algo, record_voxel_count, name)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.avg_pool(self, input)
         out, rulebook = self._route(input, self._plan_for(input))
         out._features = _C.avg_pool(input._features, rulebook)
         return out
