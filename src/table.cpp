@@ -11,9 +11,10 @@ Table::Pairs make_pairs(const Context& context, const Table& table) {
   }
   const int64_t pitch = table.pitch();
   Table::Pairs pairs{{context, table.lists() * pitch}, {context, table.lists() * pitch}, {context, table.lists()}};
+  const int32_t* all_entries = table.entries(context);  // takes the lock, which the pool's threads cannot
   context.parallel_for(table.lists(), 1, [&](int64_t begin, int64_t end) {
     for (int64_t tap = begin; tap < end; ++tap) {
-      const int32_t* entries = table.entries(context) + tap * pitch;
+      const int32_t* entries = all_entries + tap * pitch;
       int32_t* sources = pairs.sources.on(context) + tap * pitch;
       int32_t* rows = pairs.rows.on(context) + tap * pitch;
       int32_t count = 0;
