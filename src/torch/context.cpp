@@ -102,8 +102,16 @@ DType dtype_of(const at::Tensor& tensor, const char* name) {
   }
 }
 
+// As Python spells it. PyTorch 2.4 does not export c10::getDtypeNames.
 std::string dtype_name(const at::Tensor& tensor) {
-  return c10::str("torch.", c10::getDtypeNames(tensor.scalar_type()).first);
+  const at::ScalarType type = tensor.scalar_type();
+  const size_t bits = 8 * c10::elementSize(type);
+  if (type == at::kBool) return "torch.bool";
+  if (type == at::kBFloat16) return "torch.bfloat16";
+  if (c10::isFloatingType(type)) return c10::str("torch.float", bits);
+  if (c10::isComplexType(type)) return c10::str("torch.complex", bits);
+  if (c10::isIntegralType(type, false)) return c10::str(c10::isSignedType(type) ? "torch.int" : "torch.uint", bits);
+  return c10::toString(type);
 }
 
 at::Tensor packed(const at::Tensor& tensor) {
