@@ -117,7 +117,10 @@ std::string dtype_name(const at::Tensor& tensor) {
 at::Tensor packed(const at::Tensor& tensor) {
   const bool ready =
       tensor.is_contiguous() && !tensor.is_neg() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-  return ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+  at::Tensor result = ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+  TORCH_CHECK_VALUE(result.numel() == 0 || result.storage().data() != nullptr,
+                    "spconv was given a tensor without data, such as a FakeTensor");
+  return result;
 }
 
 void check_features(const at::Tensor& features, int64_t rows, int device) {

@@ -5,10 +5,11 @@
 
 namespace spconv::pytorch {
 
-// False when a call may skip its autograd function.
+// False when a call may skip its autograd function. A forward-mode tangent must reach it, to be refused and not lost.
 template <class... Tensors>
 bool needs_gradient(const Tensors&... tensors) {
-  return at::GradMode::is_enabled() && ((tensors.defined() && tensors.requires_grad()) || ...);
+  const bool recording = at::GradMode::is_enabled();
+  return ((tensors.defined() && ((recording && tensors.requires_grad()) || tensors._fw_grad(0).defined())) || ...);
 }
 
 struct Kept : torch::CustomClassHolder {

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import spconv.pytorch as sp
 from cases import (
@@ -246,6 +247,23 @@ def test_tracing_is_refused(name):
     layer, x = LAYERS[name](4).requires_grad_(False), sparse(random_sites())
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
         torch.jit.trace(lambda features: values(layer(x.replace_feature(features))), x.features)
+
+
+@pytest.mark.parametrize("missing", ["features", "indices"])
+@pytest.mark.parametrize("name", ["subm", "max-pool", "dense"])
+def test_a_tensor_without_data_is_refused(name, missing):
+    x = sparse(random_sites())
+    getattr(x, missing).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="without data"):
+        LAYERS[name](4)(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["subm", "max-pool", "avg-pool", "dense"])
+def test_a_forward_mode_tangent_is_refused_and_not_dropped(name):
+    layer, x = LAYERS[name](4).requires_grad_(False), sparse(random_sites())
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
+        layer(x.replace_feature(forward_ad.make_dual(x.features, x.features)))
 
 
 @pytest.mark.cuda

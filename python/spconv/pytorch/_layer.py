@@ -163,7 +163,7 @@ class WindowedLayer(SparseModule):
             return out, self._build(x, out, plan)
         elif entry._window is plan.window and plan.window.is_submanifold:
             sites = entry._input
-            if x._coordinates.sites is not sites or x._shape != sites.shape:
+            if x._shape != sites.shape or x._coordinates.sites is not sites:
                 self._check_sites(x, sites)
         elif self.subm:
             raise ValueError(

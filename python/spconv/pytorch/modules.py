@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -139,7 +140,7 @@ class SparseSequential(SparseModule):
         return iter(self._modules.values())
 
     def __getitem__(self, idx: int) -> Any:
-        if not -len(self) <= idx < len(self):
+        if not -len(self) <= operator.index(idx) < len(self):
             raise IndexError(f"index {idx} is out of range for {len(self)} modules")
         return list(self._modules.values())[idx]
 
