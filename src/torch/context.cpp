@@ -9,6 +9,7 @@
 #ifdef SPCONV_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -39,7 +40,15 @@ struct Owner {
 };
 }  // namespace
 
-TorchContext::TorchContext(at::Device device) : Context(context_for(device)), guard_(device) {}
+TorchContext::TorchContext(at::Device device) : Context(context_for(device)), guard_(device) {
+#ifdef SPCONV_CUDA
+  // A layer whose rulebook exists waits for nothing, so a graph would take it, and freeze that rulebook in. The
+  // default stream cannot be captured.
+  TORCH_CHECK(
+      stream() == nullptr || c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None,
+      "spconv layers cannot be captured in a CUDA graph: a replay would not see new coordinates");
+#endif
+}
 
 std::shared_ptr<void> TorchContext::allocate(size_t bytes) const {
   c10::DataPtr memory = allocator_for(*this)->allocate(bytes);

@@ -46,7 +46,8 @@ at::Tensor indices_of(const Sites& sites) {
 at::Tensor entries_of(const Rulebook& rulebook, bool reverse) {
   const TorchContext context(torch_device(rulebook.device()));
   const Table& table = reverse ? rulebook.reverse_table(context) : rulebook.table();
-  at::Tensor entries = copy_of(context, table.entries_for_now(context).on(context), table.taps(), table.rows(), table.pitch());
+  at::Tensor entries =
+      copy_of(context, table.entries_for_now(context).on(context), table.taps(), table.rows(), table.pitch());
   // A source that stands for a site's sum becomes that site's first row.
   return reverse && rulebook.submanifold().first_row ? entries.fmod_(rulebook.output_rows()) : entries;
 }

@@ -223,5 +223,17 @@ def outcome(layer, x, before_backward=lambda y: None):
     return [out.detach(), *torch.autograd.grad(out, [features, *layer.parameters()], upstream)]
 
 
+def log_calls(monkeypatch, *names):
+    """A list to which each call of these members of the native module appends its name."""
+    log = []
+
+    def logged(name, function):
+        return lambda *arguments: (log.append(name), function(*arguments))[1]
+
+    for name in names:
+        monkeypatch.setattr(_C, name, logged(name, getattr(_C, name)))
+    return log
+
+
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)

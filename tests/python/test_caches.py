@@ -9,22 +9,25 @@ import torch
 from torch import nn
 
 import spconv.pytorch as sp
-from cases import CONVS, LAYERS, assert_on_sites, assert_same, assert_same_bits, outcome, random_sites, sparse, values
-from spconv._native import _C
+from cases import (
+    CONVS,
+    LAYERS,
+    assert_on_sites,
+    assert_same,
+    assert_same_bits,
+    log_calls,
+    outcome,
+    random_sites,
+    sparse,
+    values,
+)
 from spconv.pytorch._sites import SiteSet
 
 
 @pytest.fixture
 def built(monkeypatch):
     """The names of the native objects made, in order."""
-    log = []
-
-    def logged(name, make):
-        return lambda *arguments: (log.append(name), make(*arguments))[1]
-
-    for name in "Sites", "Rulebook", "RulebookBuilder":
-        monkeypatch.setattr(_C, name, logged(name, getattr(_C, name)))
-    return log
+    return log_calls(monkeypatch, "Sites", "Rulebook", "RulebookBuilder")
 
 
 def rebuilt(x):

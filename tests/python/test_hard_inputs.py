@@ -321,10 +321,15 @@ def test_a_gpu_that_is_not_the_current_one(name):
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("name", ["subm", "regular", "max-pool", "dense"])
 def test_graph_capture_is_refused(name):
-    layer, x = LAYERS[name](4).cuda(), sparse(random_sites(device="cuda"))
-    expected = outcome(layer, x)
-    fresh = sp.SparseConvTensor(x.features, x.indices, x.spatial_shape, x.batch_size)
-    for tensor in fresh, x:  # the second has its rulebook already, which a graph would freeze
-        with pytest.raises((RuntimeError, ValueError), match=r"(?i)graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-            layer(tensor)
-    assert_same_bits(outcome(layer, fresh), expected)
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        layer, x = LAYERS[name](4).cuda(), sparse(random_sites(device="cuda"))
+        expected = outcome(layer, x)
+        fresh = sp.SparseConvTensor(x.features, x.indices, x.spatial_shape, x.batch_size)
+        for tensor in fresh, x:  # the second has its sites already, which a graph would freeze
+            with (
+                pytest.raises(RuntimeError, match="CUDA graph"),
+                torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream),
+            ):
+                layer(tensor)
+        assert_same_bits(outcome(layer, fresh), expected)

@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import spconv.pytorch as sp
-from cases import CONVS, LAYERS, assert_same, assert_same_bits, outcome, random_sites, rounding, sparse
-from spconv._native import _C
+from cases import CONVS, LAYERS, assert_same, assert_same_bits, log_calls, outcome, random_sites, rounding, sparse
 
 
 class OneByOne(sp.SparseSequential):
@@ -31,14 +30,7 @@ def twins(*modules, device="cpu", dtype=torch.float64):
 
 @pytest.fixture
 def native_calls(monkeypatch):
-    log = []
-
-    def logged(name, function):
-        return lambda *arguments: (log.append(name), function(*arguments))[1]
-
-    for name in "conv", "conv_norm", "batch_norm":
-        monkeypatch.setattr(_C, name, logged(name, getattr(_C, name)))
-    return log
+    return log_calls(monkeypatch, "conv", "conv_norm", "batch_norm")
 
 
 def test_container():
