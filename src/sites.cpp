@@ -8,6 +8,7 @@
 #include "portable/for_each.h"
 #include "portable/index_build.h"
 #include "require.h"
+#include "../cuda/runtime/tune.h"
 
 namespace spconv {
 
@@ -81,7 +82,7 @@ Sites::Sites(const Context& context, const Sites& input, const Geometry& geometr
 
 IndexLayout Sites::allocate_index(const Context& context, int64_t rows, int64_t leaves_per_row) {
   // A larger top level saves levels, each of which is a pass to build and a dependent load to search.
-  constexpr int64_t kTopNodesPerRow = 8;
+  const int64_t kTopNodesPerRow = tune("TOP", 8);
   constexpr int64_t kFreeTopNodes = 4096;
   const int64_t top_limit = std::clamp(rows * kTopNodesPerRow, kFreeTopNodes, int64_t{1} << 28);
 

@@ -66,7 +66,7 @@ const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context&
   const std::lock_guard lock(mutex_);
   if (sorted_.order) return &sorted_;
   if constexpr (cuda::kBuilt) {
-    const double cost = 15 + 10 * ((std::min(taps_, 32) + 8) / 9) + static_cast<double>(rows_) * (20 + taps_) * 5e-6;
+    const double cost = 14 + 8 * ((std::min(taps_, 32) + 8) / 9) + static_cast<double>(rows_) * (4 + taps_) * 4e-6;
     forgone_ += saving;
     if (context.is_cuda() && rows_ > 0 && forgone_ > cost) {
       sorted_ = cuda::make_sorted(context, *this);

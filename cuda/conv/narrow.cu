@@ -58,11 +58,11 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   constexpr int kTiles = kColumns / 16;
   constexpr int kPieceBytes = 4 * kWords;
   // Steps whose loads are in flight together: as many as the registers hold.
-  constexpr int kBatch = kWords == 2 ? (kColumns == 64 ? 3 : kColumns == 32 ? 4 : 7) : (kColumns == 64 ? 2 : kColumns == 32 ? 3 : 4);
+  constexpr int kBatch = kWords == 2 ? (kColumns == 64 ? 2 : 4) : (kColumns == 64 ? 2 : kColumns == 32 ? 3 : 4);
   extern __shared__ uint4 shared[];
   __shared__ Affines<kColumns> affines;
 
-  const int warp = threadIdx.x / 32;
+  const int warp = uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
   const int g = lane / 4;
   const int t = lane % 4;
@@ -73,21 +73,40 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   const unsigned reciprocal = ceil_div(1U << 20, row_pieces);  // exact for the few pieces that fit shared memory
   const auto tap_of = [&](int piece) { return static_cast<int>(piece * reciprocal >> 20); };
 
+  // A tile skips the steps whose taps it lacks. That takes one mask bit for each step and tap; larger kernels walk them all.
+  const bool masked = problem.masks != nullptr && problem.taps <= 32 && steps <= 32;
+  const uint32_t lane_taps =  // of step `lane`
+      masked && lane < steps ? (2U << tap_of(min(4 * lane + 3, pieces - 1))) - (1U << tap_of(4 * lane)) : 0;
+
   const auto tiles = static_cast<int>(ceil_div(problem.order != nullptr ? problem.pitch : problem.rows, kWarpRows));
   const int stride = gridDim.x * warps;
-  int sources[kBatch][4];  // of rows 4g to 4g + 3
-  const auto load_sources = [&](int tile, int first_step) {
-    const int4* entries = reinterpret_cast<const int4*>(problem.entries) + tile * (kWarpRows / 4) + g;
-    const int present = tile < tiles ? pieces : 0;
+  const auto entries_of = [&](int tile, int tap) {
+    return row_address(reinterpret_cast<const int4*>(problem.entries) + tile * (kWarpRows / 4), 16 * tap,
+                       static_cast<int>(problem.pitch / 4));
+  };
+  const auto mask_of = [&](int tile) {
+    return masked && tile < tiles ? __ldg(problem.masks + tile / (Table::kMaskRows / kWarpRows)) : ~0U;
+  };
+
+  // The batch that is being fetched: its steps, where `steps` means none, and its sources for rows 4g to 4g + 3.
+  int batch[kBatch];
+  int sources[kBatch][4];
+  uint32_t steps_left = 0;  // bits if masked, otherwise a count
+  const auto begin_tile = [&](int tile, uint32_t mask) {
+    steps_left = tile >= tiles ? 0 : masked ? __ballot_sync(kAllLanes, (mask & lane_taps) != 0) : steps;
+  };
+  const auto fetch_batch = [&](int tile) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int piece = 4 * (first_step + i) + t;
-      const void* address = row_address(entries, 16 * tap_of(piece), static_cast<int>(problem.pitch / 4));
-      load_streaming_or_none(sources[i], address, piece < present);
+      batch[i] = masked && steps_left != 0 ? __ffs(steps_left) - 1 : steps - steps_left;
+      steps_left = masked ? steps_left & (steps_left - 1) : max(steps_left, 1U) - 1;
+      const int piece = 4 * batch[i] + t;
+      load_streaming_or_none(sources[i], static_cast<const int4*>(entries_of(tile, tap_of(piece))) + g, piece < pieces);
     }
   };
   int tile = warp < warps ? blockIdx.x * warps + warp : tiles;
-  load_sources(tile, 0);
+  begin_tile(tile, mask_of(tile));
+  fetch_batch(tile);
 
   auto* weights = reinterpret_cast<Fragment*>(shared);  // [step, tile, word pair, lane]
 #pragma unroll 4
@@ -110,21 +129,29 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
 
   for (; tile < tiles; tile += stride) {
     float sums[kTiles][4][4] = {};
+    const int next_tile = tile + stride;
+    const uint32_t next_mask = mask_of(next_tile);
+    if (problem.masks == nullptr && next_tile < tiles) {
+      for (int tap = lane; tap < problem.taps; tap += 32) prefetch_to_l2(entries_of(next_tile, tap));
+    }
 #pragma unroll 1
-    for (int step = 0; step < steps; step += kBatch) {
+    for (bool last = false; !last;) {
       uint32_t inputs[kBatch][4][kWords];
+      int step_of[kBatch];
       unsigned used = 0;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int piece = 4 * (step + i) + t;
+        step_of[i] = batch[i];
+        const int piece = 4 * batch[i] + t;
         const void* x = row_address(problem.x, piece - tap_of(piece) * row_pieces, kPieceBytes);
 #pragma unroll
         for (int r = 0; r < 4; ++r) gather(inputs[i][r], x, sources[i][r], row_bytes);
         used |= ((sources[i][0] & sources[i][1] & sources[i][2] & sources[i][3]) >= 0 ? 1U : 0U) << i;
       }
       used = warp_or(used);
-      const bool last = step + kBatch >= steps;
-      load_sources(last ? tile + stride : tile, last ? 0 : step + kBatch);
+      last = steps_left == 0;
+      if (last) begin_tile(next_tile, next_mask);
+      fetch_batch(last ? next_tile : tile);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if ((used >> i & 1) == 0) continue;
@@ -132,7 +159,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
         for (int word = 0; word < kWords; word += 2) {
 #pragma unroll
           for (int m = 0; m < kTiles; ++m) {
-            const Fragment weight = weights[(((step + i) * kTiles + m) * kWords + word) * 16 + lane];
+            const Fragment weight = weights[((step_of[i] * kTiles + m) * kWords + word) * 16 + lane];
 #pragma unroll
             for (int r = 0; r < 4; ++r) mma<T>(sums[m][r], weight.values, inputs[i][r][word], inputs[i][r][word + 1]);
           }

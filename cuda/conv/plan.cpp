@@ -26,12 +26,10 @@ bool narrow_fits(const Device& device, int taps, int in_channels, int out_channe
              device.shared_bytes - kStaticBytes;
 }
 
-// Cycles for one tile and tap: the slowest of the matrix unit, shared memory and the path from the L2 cache.
+// Cycles for one tile and tap. Shared memory binds every tile: the stage is written once and read by each instruction.
 double wgmma_tap_cycles(Tile tile, int in_channels) {
-  const double arithmetic = tile.rows * tile.columns / 32.0;
-  const double shared = tile.rows / 64.0 * (64 + tile.columns) + tile.rows + tile.columns;
-  const double traffic = (0.6 * tile.rows + tile.columns) * 128 / 36;
-  return std::max({arithmetic, shared, traffic}) * round_up(in_channels, 16) / 64 + 60 * ceil_div(in_channels, 64);
+  const double full_stage = tile.rows / 64.0 * (64 * ceil_div(tile.columns, 192) + tile.columns) + tile.rows + tile.columns;
+  return ceil_div(in_channels, 64) * (200 + 0.35 * full_stage) + round_up(in_channels, 16) / 64.0 * 0.5 * full_stage;
 }
 
 double wgmma_microseconds(const Device& device, const Product& product, Tile tile, bool sorted) {
@@ -39,10 +37,9 @@ double wgmma_microseconds(const Device& device, const Product& product, Tile til
   const double store = 500 + tile.rows * tile.columns / 24.0;
   const int blocks = std::max(1, device.multiprocessors / ceil_div(product.weight.out_channels, tile.columns));
   const double rounds = static_cast<double>(ceil_div(product.table.rows(), tile.rows)) / blocks;
-  const double cycles = sorted ? std::max(full_tile + store * std::ceil(rounds),
-                                          (rounds + 0.5) * (full_tile * kTapsLeftBySorting + store))
-                               : std::ceil(rounds) * (full_tile + store);
-  return cycles / kCyclesPerMicrosecond;
+  // However well the rows sort, some tile uses every tap.
+  const double tiles = sorted ? 1 + kTapsLeftBySorting * std::max(rounds - 1, 0.0) : std::ceil(rounds);
+  return (tiles * full_tile + std::ceil(rounds) * store) / kCyclesPerMicrosecond;
 }
 
 Tile best_wgmma_tile(const Device& device, const Product& product, bool sorted) {
@@ -71,7 +68,7 @@ const Table::Sorted* sorted_rows(const Context& context, const Convolution& conv
                                  Kernel kernel) {
   if (conv.row_order == RowOrder::kNatural) return nullptr;
   // Layers come in runs on the same sites, so the saving is likely to come again.
-  const double uses = conv.rulebook->submanifold().centre >= 0 ? 2 : 1;
+  const double uses = conv.rulebook->submanifold().centre >= 0 && kernel != Kernel::kNarrow ? tune("USES", 3) : 1;
   const double saving = conv.row_order == RowOrder::kSorted
                             ? std::numeric_limits<double>::infinity()
                             : uses * saving_by_sorting(device_of(context), product, kernel, math_of(conv));
@@ -88,7 +85,7 @@ Kernel fused_kernel(const Context& context, const Convolution& conv, int in_chan
   if (conv.dtype == DType::kFloat32 || conv.kernel == Kernel::kMma) return Kernel::kMma;
   if (conv.kernel == Kernel::kWgmma && device.has_wgmma) return Kernel::kWgmma;
   if (narrow_fits(device, conv.rulebook->taps(), in_channels, out_channels) &&
-      (conv.kernel == Kernel::kNarrow || in_channels * width_for(out_channels) <= 32 * 32)) {
+      (conv.kernel == Kernel::kNarrow || (in_channels <= 32 && in_channels * width_for(out_channels) <= tune("NARROW", 2048)))) {
     return Kernel::kNarrow;
   }
   return device.has_wgmma ? Kernel::kWgmma : Kernel::kMma;

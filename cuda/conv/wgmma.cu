@@ -60,11 +60,11 @@ __device__ __forceinline__ void for_each_tile(const GatherGemm& problem, int row
 
 template <int kRows, class Pipe>
 __device__ __forceinline__ void gather_tile(const GatherGemm& problem, const RowTile& tile, Pipe& pipe) {
-  constexpr int kOwnRows = kRows * 8 / kGatherers;
-  const int thread = threadIdx.x % kGatherers;
+  constexpr int kOwnRows = kRows * 8 / kWarpgroup;
+  const int thread = threadIdx.x % kWarpgroup;
   const int piece = thread % 8;
   const int own_row = thread / 8 * kOwnRows;
-  const uint32_t needed = tile.mask_of(thread / (kGatherers / kConsumers));
+  const uint32_t needed = tile.mask_of(thread / (kWarpgroup / kConsumers));
   for (TapWalk taps(tile.mask()); taps.next(problem);) {
     const uint32_t slot = pipe.sources.receive();
     int sources[kOwnRows];

@@ -13,11 +13,7 @@ namespace spconv::cuda {
 
 constexpr int kWarpgroup = 128;
 constexpr int kConsumers = 2;
-#ifndef GATHERERS
-#define GATHERERS 64
-#endif
-constexpr int kGatherers = GATHERERS;  // threads
-constexpr int kPipelineThreads = kConsumers * kWarpgroup + 2 * kGatherers;
+constexpr int kPipelineThreads = (kConsumers + 2) * kWarpgroup;
 
 // Orders ordinary accesses to shared memory, cp.async's too, before those of wgmma and the bulk copy engine.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -139,8 +135,8 @@ struct Pipeline {
   __device__ Pipeline(const void* shared, int bulk_writers)
       : stages(detail::round_up(shared_address(shared), kAlignment)),
         sources(detail::round_up(shared_address(shared), kAlignment) + kSourcesOffset) {
-    if (threadIdx.x == 0) stages.initialize(kGatherers + bulk_writers, kConsumers * kWarpgroup / 32);
-    if (threadIdx.x == 32) sources.initialize(1, kGatherers / 32);
+    if (threadIdx.x == 0) stages.initialize(kWarpgroup + bulk_writers, kConsumers * kWarpgroup / 32);
+    if (threadIdx.x == 32) sources.initialize(1, kWarpgroup / 32);
   }
 
   // Gives each warpgroup its role, and the registers for it. feed(warp) runs in one thread of each of the last four warps.
@@ -150,14 +146,6 @@ struct Pipeline {
     if (warp < 4 * kConsumers) {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
       consume(warp / 4);
-    } else if (kGatherers == 64) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
-      if (warp % 4 < 2) {
-        gather();
-        asm volatile("cp.async.wait_all;" ::: "memory");  // a thread may not exit under its own copies
-      } else if (threadIdx.x % 32 == 0) {
-        feed(warp % 2);
-      }
     } else if (warp < 4 * kConsumers + 4) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
       gather();

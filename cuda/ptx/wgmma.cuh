@@ -49,10 +49,6 @@ __device__ __forceinline__ void pin(float (&sum)[kTiles][4]) {
   SPCONV_NAMES_128                                                                       \
       ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81" \
       ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
-#define SPCONV_NAMES_256                                                                               \
-  SPCONV_NAMES_192                                                                                     \
-      ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113" \
-      ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
 #define SPCONV_TILE(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
 #define SPCONV_TILES(i) SPCONV_TILE(i), SPCONV_TILE(i + 1), SPCONV_TILE(i + 2), SPCONV_TILE(i + 3)
 #define SPCONV_SUMS_32 SPCONV_TILES(0)
@@ -60,7 +56,6 @@ __device__ __forceinline__ void pin(float (&sum)[kTiles][4]) {
 #define SPCONV_SUMS_96 SPCONV_SUMS_64, SPCONV_TILES(8)
 #define SPCONV_SUMS_128 SPCONV_SUMS_96, SPCONV_TILES(12)
 #define SPCONV_SUMS_192 SPCONV_SUMS_128, SPCONV_TILES(16), SPCONV_TILES(20)
-#define SPCONV_SUMS_256 SPCONV_SUMS_192, SPCONV_TILES(24), SPCONV_TILES(28)
 #define SPCONV_WGMMA(n, type, transposes)                                                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" SPCONV_NAMES_##n \
                "}, %0, %1, 1, 1, 1, " transposes ";"                                                 \
@@ -81,14 +76,13 @@ SPCONV_DEFINE_WGMMA(64)
 SPCONV_DEFINE_WGMMA(96)
 SPCONV_DEFINE_WGMMA(128)
 SPCONV_DEFINE_WGMMA(192)
-#if GATHERERS == 64
-SPCONV_DEFINE_WGMMA(256)
-#else
+
+// In two instructions: a single one would need more registers than a block of four warpgroups is launched with.
+// Either way round, the second half of b begins 128 panel rows on: one operand of 128 rows, or two panels of 64.
 template <class T, bool kTransposed>
 __device__ __forceinline__ void wgmma(float (&sum)[32][4], uint64_t a, uint64_t b) {
   wgmma<T, kTransposed>(*reinterpret_cast<float(*)[16][4]>(sum), a, b);
-  wgmma<T, kTransposed>(*reinterpret_cast<float(*)[16][4]>(sum + 16), a, b + 1024);
+  wgmma<T, kTransposed>(*reinterpret_cast<float(*)[16][4]>(sum + 16), a, b + 128 * kPanelRowBytes / 16);
 }
-#endif
 
 }  // namespace spconv::cuda

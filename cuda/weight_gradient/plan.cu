@@ -67,7 +67,7 @@ void fused(const Context& context, const Convolution& conv, const WeightProduct&
   const int out = round_up(conv.out_channels, 16 / size_of(conv.dtype));
 
   const bool wgmma = device.has_wgmma && size_of(conv.dtype) == 2 && conv.kernel != Kernel::kMma &&
-                     (conv.kernel == Kernel::kWgmma || std::max(in, out) > 64);
+                     (conv.kernel == Kernel::kWgmma || std::max(in, out) > 32);
   const int width = width_for(std::max(in, out));
   const Tile tile = wgmma ? Tile{128, round_up(ceil_div(in, ceil_div(in, 256)), 64)} : Tile{width, width};
   const int resident = wgmma ? device.multiprocessors : resident_pair_mma_blocks(context, math, width);

@@ -12,7 +12,7 @@ using detail::ceil_div;
 
 namespace {
 constexpr int kRows = kConsumers * kPanelWidth;
-constexpr int kChunk = 64;
+constexpr int kChunk = 64;  // the 256-column wgmma counts on panels of 64 rows
 constexpr int kPanelBytes = kChunk * kPanelRowBytes;
 
 constexpr int kListBytes = kChunk * sizeof(int32_t);
@@ -23,8 +23,8 @@ using PipelineFor = Pipeline<(kRows + kColumns) / kPanelWidth * kPanelBytes, 2 *
 template <int kColumns, class Pipe>
 __device__ __forceinline__ void gather_pairs(const PairGemm& problem, const Place& place, int chunks, Pipe& pipe) {
   const int piece = threadIdx.x % 8;
-  constexpr int kOwnPairs = kChunk * 8 / kGatherers;
-  const int own_pair = threadIdx.x % kGatherers / 8 * kOwnPairs;
+  constexpr int kOwnPairs = kChunk * 8 / kWarpgroup;
+  const int own_pair = threadIdx.x % kWarpgroup / 8 * kOwnPairs;
   // Channels past the end are left as they are: they only reach sums that are not stored.
   const auto gather = [&](uint32_t target, int panels, const void* matrix, const int(&rows)[kOwnPairs], int first_channel,
                           int channels) {
@@ -70,13 +70,15 @@ __device__ __forceinline__ void consume(const PairGemm& problem, const Place& pl
     fence_async_proxy();
     const uint64_t y_grad = describe_panel(stage + half * kPanelBytes, kPanelBytes);
     const uint64_t x = describe_panel(stage + kConsumers * kPanelBytes, kPanelBytes);
-    begin_wgmmas();
+    if (place.row + half * kPanelWidth < problem.out_channels) {
+      begin_wgmmas();
 #pragma unroll
-    for (int pair = 0; pair < kChunk; pair += 16) {
-      wgmma<T, true>(sums, y_grad + pair * kPanelRowBytes / 16, x + pair * kPanelRowBytes / 16);
+      for (int pair = 0; pair < kChunk; pair += 16) {
+        wgmma<T, true>(sums, y_grad + pair * kPanelRowBytes / 16, x + pair * kPanelRowBytes / 16);
+      }
+      commit_wgmmas();
+      wait_for_wgmmas<1>();
     }
-    commit_wgmmas();
-    wait_for_wgmmas<1>();
     stages.hold();
   }
   wait_for_wgmmas<0>();
