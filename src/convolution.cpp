@@ -60,21 +60,30 @@ void convolve(const Context& context, const Convolution& conv, const void* x, co
               const Epilogue& epilogue) {
   validate(context, conv);
   multiply(context, conv, conv.inverse, x,
-           {weight, conv.weight_dtype, conv.out_channels, conv.rulebook->taps(), conv.in_channels, false, false}, y,
-           epilogue);
+           {weight, conv.weight_dtype, conv.out_channels, conv.rulebook->taps(), conv.in_channels,
+            conv.weight_is_transposed, false},
+           y, epilogue);
 }
 
 void input_gradient(const Context& context, const Convolution& conv, const void* y_grad, const void* weight,
                     void* x_grad) {
   validate(context, conv);
   multiply(context, conv, !conv.inverse, y_grad,
-           {weight, conv.weight_dtype, conv.in_channels, conv.rulebook->taps(), conv.out_channels, true, false}, x_grad,
-           {});
+           {weight, conv.weight_dtype, conv.in_channels, conv.rulebook->taps(), conv.out_channels,
+            !conv.weight_is_transposed, false},
+           x_grad, {});
 }
 
 void weight_gradient(const Context& context, const Convolution& conv, const void* x, const void* y_grad,
                      void* weight_grad) {
   validate(context, conv);
+  if (conv.weight_is_transposed) {
+    Convolution adjoint = conv;
+    std::swap(adjoint.in_channels, adjoint.out_channels);
+    adjoint.inverse = !conv.inverse;
+    adjoint.weight_is_transposed = false;
+    return weight_gradient(context, adjoint, /*x=*/y_grad, /*y_grad=*/x, weight_grad);
+  }
   if (conv.x_rows() == 0 || conv.y_rows() == 0) {
     const int64_t size = int64_t{conv.out_channels} * conv.rulebook->taps() * conv.in_channels;
     return fill_bytes(context, weight_grad, 0, size * size_of(conv.weight_dtype));

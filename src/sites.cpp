@@ -4,11 +4,11 @@
 #include <limits>
 #include <string>
 
+#include "../cuda/runtime/tune.h"
 #include "cuda_entry.h"
 #include "portable/for_each.h"
 #include "portable/index_build.h"
 #include "require.h"
-#include "../cuda/runtime/tune.h"
 
 namespace spconv {
 

@@ -35,7 +35,8 @@ __device__ __forceinline__ void apply_affine(float* pair, const detail::Affine<f
 
 template <class T>
 __device__ __forceinline__ void add_residual(float* pair, const GatherGemm& problem, int64_t offset) {
-  const auto residual = *reinterpret_cast<const detail::Pack<T, 2>*>(static_cast<const T*>(problem.epilogue.residual) + offset);
+  const auto residual =
+      *reinterpret_cast<const detail::Pack<T, 2>*>(static_cast<const T*>(problem.epilogue.residual) + offset);
   pair[0] += detail::widen(residual.values[0]);
   pair[1] += detail::widen(residual.values[1]);
 }
@@ -73,7 +74,8 @@ __device__ __forceinline__ void store_rows(const GatherGemm& problem, const floa
       const int half = i / kTiles;
       const int tile = i % kTiles;
       if (rows[half] >= problem.rows || 8 * tile >= columns) continue;
-      *reinterpret_cast<float2*>(y_at(rows[half]) + 8 * tile + 2 * t) = {sums[tile][2 * half], sums[tile][2 * half + 1]};
+      *reinterpret_cast<float2*>(y_at(rows[half]) + 8 * tile + 2 * t) = {sums[tile][2 * half],
+                                                                         sums[tile][2 * half + 1]};
     }
   } else {
     // Four lanes trade four 8-column pieces, so that each stores 16 bytes.
@@ -106,7 +108,8 @@ __device__ __forceinline__ void finish(const GatherGemm& problem, float (&sums)[
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) visit(&sums[i / 2][tile][2 * (i % 2)], rows[i / 2][i % 2], 8 * tile + 2 * t);
+      for (int i = 0; i < 2 * kRowTiles; ++i)
+        visit(&sums[i / 2][tile][2 * (i % 2)], rows[i / 2][i % 2], 8 * tile + 2 * t);
     }
   };
   if (problem.has_affine) {

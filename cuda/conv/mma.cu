@@ -91,7 +91,8 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   const int own_piece = threadIdx.x % kPieces;
   static_assert(kRows == 2 * Table::kMaskRows);
   const int first_mask = first_position / Table::kMaskRows;
-  TapWalk walk(problem.masks != nullptr ? problem.masks[first_mask] | problem.masks[first_mask + 1] : problem.full_mask);
+  TapWalk walk(problem.masks != nullptr ? problem.masks[first_mask] | problem.masks[first_mask + 1]
+                                        : problem.full_mask);
   int tap = -1;
   int next_tap;
   int2 sources;

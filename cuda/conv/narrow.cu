@@ -11,6 +11,7 @@
 #include "conv/epilogue.cuh"
 #include "ptx/copy.cuh"
 #include "runtime/launch.h"
+#include "runtime/tune.h"
 
 namespace spconv::cuda {
 
@@ -50,9 +51,11 @@ __device__ __forceinline__ void store(const GatherGemm& problem, const float (&s
   }
 }
 
-// Each round, a block takes `warps` adjacent tiles of 32 rows.
-template <class T, int kWords, int kColumns>
-__global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_constant__ GatherGemm problem, int warps) {
+// Each round, a block takes `warps` adjacent tiles of 32 rows. With kMasked, a tile skips the steps whose taps it
+// lacks.
+template <class T, int kWords, int kColumns, bool kMasked>
+__global__ void __launch_bounds__(kThreads, 1)
+    narrow_kernel(const __grid_constant__ GatherGemm problem, int warps, int prefetch) {
 #if __CUDA_ARCH__ >= 800
   using Fragment = detail::Pack<uint32_t, 4>;
   constexpr int kTiles = kColumns / 16;
@@ -73,10 +76,8 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   const unsigned reciprocal = ceil_div(1U << 20, row_pieces);  // exact for the few pieces that fit shared memory
   const auto tap_of = [&](int piece) { return static_cast<int>(piece * reciprocal >> 20); };
 
-  // A tile skips the steps whose taps it lacks. That takes one mask bit for each step and tap; larger kernels walk them all.
-  const bool masked = problem.masks != nullptr && problem.taps <= 32 && steps <= 32;
   const uint32_t lane_taps =  // of step `lane`
-      masked && lane < steps ? (2U << tap_of(min(4 * lane + 3, pieces - 1))) - (1U << tap_of(4 * lane)) : 0;
+      kMasked && lane < steps ? (2U << tap_of(min(4 * lane + 3, pieces - 1))) - (1U << tap_of(4 * lane)) : 0;
 
   const auto tiles = static_cast<int>(ceil_div(problem.order != nullptr ? problem.pitch : problem.rows, kWarpRows));
   const int stride = gridDim.x * warps;
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
                        static_cast<int>(problem.pitch / 4));
   };
   const auto mask_of = [&](int tile) {
-    return masked && tile < tiles ? __ldg(problem.masks + tile / (Table::kMaskRows / kWarpRows)) : ~0U;
+    return kMasked && tile < tiles ? __ldg(problem.masks + tile / (Table::kMaskRows / kWarpRows)) : ~0U;
   };
 
   // The batch that is being fetched: its steps, where `steps` means none, and its sources for rows 4g to 4g + 3.
@@ -93,13 +94,13 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   int sources[kBatch][4];
   uint32_t steps_left = 0;  // bits if masked, otherwise a count
   const auto begin_tile = [&](int tile, uint32_t mask) {
-    steps_left = tile >= tiles ? 0 : masked ? __ballot_sync(kAllLanes, (mask & lane_taps) != 0) : steps;
+    steps_left = tile >= tiles ? 0 : kMasked ? __ballot_sync(kAllLanes, (mask & lane_taps) != 0) : steps;
   };
   const auto fetch_batch = [&](int tile) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      batch[i] = masked && steps_left != 0 ? __ffs(steps_left) - 1 : steps - steps_left;
-      steps_left = masked ? steps_left & (steps_left - 1) : max(steps_left, 1U) - 1;
+      batch[i] = kMasked && steps_left != 0 ? __ffs(steps_left) - 1 : steps - steps_left;
+      steps_left = kMasked ? steps_left & (steps_left - 1) : max(steps_left, 1U) - 1;
       const int piece = 4 * batch[i] + t;
       load_streaming_or_none(sources[i], static_cast<const int4*>(entries_of(tile, tap_of(piece))) + g, piece < pieces);
     }
@@ -121,7 +122,8 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
     }
 #pragma unroll
     for (int word = 0; word < kWords; word += 2) {
-      weights[(i * kWords + word) * 16 + lane] = {words[0][word], words[1][word], words[0][word + 1], words[1][word + 1]};
+      weights[(i * kWords + word) * 16 + lane] = {words[0][word], words[1][word], words[0][word + 1],
+                                                  words[1][word + 1]};
     }
   }
   affines.load(problem, 0, kThreads);
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
     float sums[kTiles][4][4] = {};
     const int next_tile = tile + stride;
     const uint32_t next_mask = mask_of(next_tile);
-    if (problem.masks == nullptr && next_tile < tiles) {
+    if (!kMasked && next_tile < tiles && prefetch) {
       for (int tap = lane; tap < problem.taps; tap += 32) prefetch_to_l2(entries_of(next_tile, tap));
     }
 #pragma unroll 1
@@ -177,11 +179,16 @@ int narrow_shared_bytes(int taps, int in_channels, int columns) {
 }
 
 void run_narrow(const Context& context, const GatherGemm& problem, Math math, int columns) {
-  void (*kernel)(GatherGemm, int) = nullptr;
+  // Masking takes a bit for each tap and each step.
+  const int steps = ceil_div(problem.taps * problem.in_channels, 8 * piece_words(problem.in_channels));
+  const bool masked = problem.masks != nullptr && problem.taps <= 32 && steps <= 32;
+  void (*kernel)(GatherGemm, int, int) = nullptr;
   with_16_bit_math(math, [&](auto kMath) {
     with_constant<2, 4>(piece_words(problem.in_channels), [&](auto kWords) {
       with_constant<16, 32, 64>(columns, [&](auto kColumns) {
-        kernel = narrow_kernel<Element<decltype(kMath)::value>, decltype(kWords)::value, decltype(kColumns)::value>;
+        using T = Element<decltype(kMath)::value>;
+        kernel = masked ? narrow_kernel<T, decltype(kWords)::value, decltype(kColumns)::value, true>
+                        : narrow_kernel<T, decltype(kWords)::value, decltype(kColumns)::value, false>;
       });
     });
   });
@@ -189,7 +196,8 @@ void run_narrow(const Context& context, const GatherGemm& problem, Math math, in
   const int64_t tiles = ceil_div(problem.positions(), kWarpRows);
   const int64_t blocks = std::min<int64_t>(ceil_div(tiles, 4), device_of(context).multiprocessors);
   const int64_t rounds = ceil_div(tiles, blocks * kWarps);
-  launch(context, kernel, {blocks, kThreads, shared_bytes}, problem, static_cast<int>(ceil_div(tiles, blocks * rounds)));
+  launch(context, kernel, {blocks, kThreads, shared_bytes}, problem, static_cast<int>(ceil_div(tiles, blocks * rounds)),
+         tune("PF", 1));
 }
 
 }  // namespace spconv::cuda

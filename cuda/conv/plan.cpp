@@ -28,7 +28,8 @@ bool narrow_fits(const Device& device, int taps, int in_channels, int out_channe
 
 // Cycles for one tile and tap. Shared memory binds every tile: the stage is written once and read by each instruction.
 double wgmma_tap_cycles(Tile tile, int in_channels) {
-  const double full_stage = tile.rows / 64.0 * (64 * ceil_div(tile.columns, 192) + tile.columns) + tile.rows + tile.columns;
+  const double full_stage =
+      tile.rows / 64.0 * (64 * ceil_div(tile.columns, 192) + tile.columns) + tile.rows + tile.columns;
   return ceil_div(in_channels, 64) * (200 + 0.35 * full_stage) + round_up(in_channels, 16) / 64.0 * 0.5 * full_stage;
 }
 
@@ -68,7 +69,7 @@ const Table::Sorted* sorted_rows(const Context& context, const Convolution& conv
                                  Kernel kernel) {
   if (conv.row_order == RowOrder::kNatural) return nullptr;
   // Layers come in runs on the same sites, so the saving is likely to come again.
-  const double uses = conv.rulebook->submanifold().centre >= 0 && kernel != Kernel::kNarrow ? tune("USES", 3) : 1;
+  const double uses = conv.rulebook->submanifold().centre >= 0 && kernel != Kernel::kNarrow ? tune("USES", 2) : 1;
   const double saving = conv.row_order == RowOrder::kSorted
                             ? std::numeric_limits<double>::infinity()
                             : uses * saving_by_sorting(device_of(context), product, kernel, math_of(conv));
@@ -85,7 +86,7 @@ Kernel fused_kernel(const Context& context, const Convolution& conv, int in_chan
   if (conv.dtype == DType::kFloat32 || conv.kernel == Kernel::kMma) return Kernel::kMma;
   if (conv.kernel == Kernel::kWgmma && device.has_wgmma) return Kernel::kWgmma;
   if (narrow_fits(device, conv.rulebook->taps(), in_channels, out_channels) &&
-      (conv.kernel == Kernel::kNarrow || (in_channels <= 32 && in_channels * width_for(out_channels) <= tune("NARROW", 2048)))) {
+      (conv.kernel == Kernel::kNarrow || in_channels <= 32)) {
     return Kernel::kNarrow;
   }
   return device.has_wgmma ? Kernel::kWgmma : Kernel::kMma;
@@ -116,7 +117,7 @@ void fused(const Context& context, const Convolution& conv, const Product& produ
                      table.pitch(),
                      table.taps(),
                      table.taps_per_bit(),
- ~0U >> (31 - (table.taps() - 1) / table.taps_per_bit()),
+                     ~0U >> (31 - (table.taps() - 1) / table.taps_per_bit()),
                      x_pitch,
                      out,
                      y_pitch,

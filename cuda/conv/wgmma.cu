@@ -85,7 +85,7 @@ __device__ __forceinline__ void gather_tile(const GatherGemm& problem, const Row
       }
       pipe.stages.publish_copies();
     }
-    pipe.sources.hold();
+    pipe.sources.leave();
   }
 }
 
@@ -118,7 +118,8 @@ __device__ __forceinline__ void consume_tile(const GatherGemm& problem, const Ro
 #pragma unroll
         for (int k = 0; k < steps; ++k) {
 #pragma unroll
-          for (int m = 0; m < kRowTiles; ++m) wgmma<T, false>(sums[m], x + 4 * m * kPanelRowBytes + 2 * k, weight + 2 * k);
+          for (int m = 0; m < kRowTiles; ++m)
+            wgmma<T, false>(sums[m], x + 4 * m * kPanelRowBytes + 2 * k, weight + 2 * k);
         }
         commit_wgmmas();
         wait_for_wgmmas<1>();
@@ -160,7 +161,8 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   const auto consume = [&](int half) {
     affines.load(problem, first_column, kConsumers * kWarpgroup);
     synchronize_consumers();
-    each_tile([&](const RowTile& tile) { consume_tile<T, kRows>(problem, tile, half, first_column, affines, pipe.stages); });
+    each_tile(
+        [&](const RowTile& tile) { consume_tile<T, kRows>(problem, tile, half, first_column, affines, pipe.stages); });
   };
   const auto gather = [&] { each_tile([&](const RowTile& tile) { gather_tile<kRows>(problem, tile, pipe); }); };
   const auto feed = [&](int warp) {
@@ -169,15 +171,17 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
       for (TapWalk taps(tile.mask()); taps.next(problem);) {
         if (warp == 0) {
           const int32_t* entries = problem.entries + taps.tap() * problem.pitch + tile.first_position;
-          pipe.sources.copy_bulk(pipe.sources.acquire(), entries, kRows * sizeof(int32_t));
-          pipe.sources.publish_bulk(kRows * sizeof(int32_t));
+          constexpr int kBytes = kRows * sizeof(int32_t);
+          const uint32_t target = pipe.sources.acquire();
+          pipe.sources.publish_bulk(kBytes, [&](uint32_t barrier) { copy_bulk(target, entries, kBytes, barrier); });
           continue;
         }
 #pragma unroll 1
         for (int channel = 0; channel < problem.in_channels; channel += kPanelWidth) {
           const uint32_t target = pipe.stages.acquire() + kRows * kPanelRowBytes;
-          pipe.stages.copy_box(target, &weights, channel, taps.tap(), first_column);
-          pipe.stages.publish_bulk(kColumns * kPanelRowBytes);
+          pipe.stages.publish_bulk(kColumns * kPanelRowBytes, [&](uint32_t barrier) {
+            copy_box(target, &weights, channel, taps.tap(), first_column, barrier);
+          });
         }
       }
     });

@@ -22,6 +22,22 @@ __device__ __forceinline__ void synchronize_consumers() {
   asm volatile("bar.sync 1, %0;" ::"n"(kConsumers * kWarpgroup) : "memory");
 }
 
+__device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, int bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+// A box of a three-dimensional tensor.
+__device__ __forceinline__ void copy_box(uint32_t target, const void* tensor_map, int inner, int middle, int outer,
+                                         uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(target),
+      "l"(tensor_map), "r"(inner), "r"(middle), "r"(outer), "r"(barrier)
+      : "memory");
+}
+
 // Slots of shared memory that writers fill and readers empty, in turn. Each thread keeps its own place in the ring.
 template <int kSlots, int kSlotBytes>
 class Ring {
@@ -31,10 +47,10 @@ class Ring {
   __device__ explicit Ring(uint32_t base) : base_(base) {}
 
   // One thread, before the block synchronizes.
-  __device__ void initialize(int writers, int reading_warps) const {
+  __device__ void initialize(int writers, int readers) const {
     for (int slot = 0; slot < kSlots; ++slot) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full(slot)), "r"(writers) : "memory");
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty(slot)), "r"(reading_warps) : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty(slot)), "r"(readers) : "memory");
     }
     fence_async_proxy();
   }
@@ -51,25 +67,12 @@ class Ring {
     advance();
   }
 
-  // Writer: has done its part when bulk copies have brought `bytes`.
-  __device__ void publish_bulk(int bytes) {
+  // Writer: has done its part when the bulk copies that copy(barrier) begins have brought `bytes`.
+  template <class Copy>
+  __device__ void publish_bulk(int bytes, const Copy& copy) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(slot_)), "r"(bytes) : "memory");
+    copy(full(slot_));
     advance();
-  }
-
-  __device__ void copy_bulk(uint32_t target, const void* source, int bytes) const {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-                 "l"(source), "r"(bytes), "r"(full(slot_))
-                 : "memory");
-  }
-
-  // A box of a three-dimensional tensor.
-  __device__ void copy_box(uint32_t target, const void* tensor_map, int inner, int middle, int outer) const {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
-            "r"(target),
-        "l"(tensor_map), "r"(inner), "r"(middle), "r"(outer), "r"(full(slot_))
-        : "memory");
   }
 
   // Reader: the next slot, once it is full.
@@ -78,7 +81,13 @@ class Ring {
     return base_ + slot_ * kSlotBytes;
   }
 
-  // Reading warp: moves on, holding the slot just received and releasing the one held before.
+  // Reader: has done with the slot just received.
+  __device__ void leave() {
+    arrive(empty(slot_));
+    advance();
+  }
+
+  // Reading warp, whose wgmmas read on after it has moved: holds the slot just received, and releases the one before.
   __device__ void hold() {
     release();
     held_ = slot_;
@@ -87,9 +96,7 @@ class Ring {
 
   __device__ void release() {
     __syncwarp();
-    if (held_ >= 0 && threadIdx.x % 32 == 0) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty(held_)) : "memory");
-    }
+    if (held_ >= 0 && threadIdx.x % 32 == 0) arrive(empty(held_));
     held_ = -1;
   }
 
@@ -102,6 +109,10 @@ class Ring {
       slot_ = 0;
       phase_ ^= 1;
     }
+  }
+
+  __device__ static void arrive(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
 
   __device__ static void wait(uint32_t barrier, int phase) {
@@ -136,10 +147,11 @@ struct Pipeline {
       : stages(detail::round_up(shared_address(shared), kAlignment)),
         sources(detail::round_up(shared_address(shared), kAlignment) + kSourcesOffset) {
     if (threadIdx.x == 0) stages.initialize(kWarpgroup + bulk_writers, kConsumers * kWarpgroup / 32);
-    if (threadIdx.x == 32) sources.initialize(1, kWarpgroup / 32);
+    if (threadIdx.x == 32) sources.initialize(1, kWarpgroup);
   }
 
-  // Gives each warpgroup its role, and the registers for it. feed(warp) runs in one thread of each of the last four warps.
+  // Gives each warpgroup its role, and the registers for it. feed(warp) runs in one thread of each of the last four
+  // warps.
   template <class Consume, class Gather, class Feed>
   __device__ __forceinline__ void run(const Consume& consume, const Gather& gather, const Feed& feed) {
     const int warp = uniform(threadIdx.x / 32);

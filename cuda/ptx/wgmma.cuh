@@ -45,10 +45,10 @@ __device__ __forceinline__ void pin(float (&sum)[kTiles][4]) {
   SPCONV_NAMES_64 ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49"
 #define SPCONV_NAMES_128 \
   SPCONV_NAMES_96 ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65"
-#define SPCONV_NAMES_192                                                                 \
-  SPCONV_NAMES_128                                                                       \
-      ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81" \
-      ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
+#define SPCONV_NAMES_192                                                             \
+  SPCONV_NAMES_128                                                                   \
+  ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81" \
+  ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
 #define SPCONV_TILE(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
 #define SPCONV_TILES(i) SPCONV_TILE(i), SPCONV_TILE(i + 1), SPCONV_TILE(i + 2), SPCONV_TILE(i + 3)
 #define SPCONV_SUMS_32 SPCONV_TILES(0)

@@ -125,7 +125,8 @@ void build_index(const Context& context, const IndexLayout& layout, const Keys& 
   const auto kernel = build_index_kernel<Keys>;
   const int64_t wanted = ceil_div(std::max<int64_t>(keys.rows, layout.top_nodes / kNodesPerThread + 1), kThreads);
   const int resident = resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, 0);
-  const int64_t blocks = std::min<int64_t>({ceil_div(wanted, tune("INDEX_DIV", 1)), resident, tune("INDEX_MAX", kThreads)});
+  const int64_t blocks =
+      std::min<int64_t>({ceil_div(wanted, tune("INDEX_DIV", 1)), resident, tune("INDEX_MAX", kThreads)});
   const Buffer<Tally> tallies(context, blocks);
   launch(context, kernel, {blocks, kThreads, 0, true}, layout, keys, tallies.on(context), findings);
 }

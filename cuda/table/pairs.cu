@@ -90,7 +90,7 @@ Table::Pairs make_pairs(const Context& context, const Table& table) {
   const int64_t blocks = int64_t{segments} * table.lists();
   const Buffer<int32_t> segment_counts(context, blocks);
   const Lists lists{
-      entries.on(context), table.pitch(),           segments, segment_counts.on(context), pairs.sources.on(context),
+      entries.on(context),    table.pitch(),           segments, segment_counts.on(context), pairs.sources.on(context),
       pairs.rows.on(context), pairs.counts.on(context)};
   if (segments > 1) launch(context, pairs_kernel<false>, {blocks, kThreads}, lists);
   launch(context, pairs_kernel<true>, {blocks, kThreads}, lists);

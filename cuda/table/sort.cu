@@ -257,8 +257,9 @@ struct RestoreEntry {
 Buffer<int32_t> restore_entries(const Context& context, const Table& table, const Table::Sorted& sorted) {
   Buffer<int32_t> entries(context, table.taps() * table.pitch());
   fill_bytes(context, entries.on(context), 0xff, table.taps() * table.pitch() * sizeof(int32_t));
-  for_each_layer(context, table.pitch() / 4, table.taps(),
-                 RestoreEntry{sorted.entries.on(context), sorted.order.on(context), table.pitch(), entries.on(context)});
+  for_each_layer(
+      context, table.pitch() / 4, table.taps(),
+      RestoreEntry{sorted.entries.on(context), sorted.order.on(context), table.pitch(), entries.on(context)});
   return entries;
 }
 

@@ -106,8 +106,9 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
   // behind those gathers, and every chunk would wait out a full trip to memory.
   auto* lists = reinterpret_cast<int32_t*>(shared + L::kStagesBytes / sizeof(uint4));  // [slot, y or x, pair]
   const auto lists_of = [&](unsigned chunk) { return lists + chunk % L::kListSlots * 2 * L::kChunk; };
-  const int32_t* own_list = (4 * threadIdx.x < L::kChunk ? problem.pairs.y_rows(share.tap) : problem.pairs.x_rows(share.tap)) +
-                            share.first * L::kChunk + 4 * threadIdx.x % L::kChunk;
+  const int32_t* own_list =
+      (4 * threadIdx.x < L::kChunk ? problem.pairs.y_rows(share.tap) : problem.pairs.x_rows(share.tap)) +
+      share.first * L::kChunk + 4 * threadIdx.x % L::kChunk;
   const auto load_lists = [&](int chunk) {
     if (4 * threadIdx.x >= 2 * L::kChunk || chunk >= share.chunks) return;
     copy_async(shared_address(lists_of(chunk) + 4 * threadIdx.x), own_list + chunk * share.stride * L::kChunk);

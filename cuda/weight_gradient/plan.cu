@@ -77,14 +77,8 @@ void fused(const Context& context, const Convolution& conv, const WeightProduct&
   const Bytes y_grad = pad_columns(context, conv.dtype, conv.y_rows(), product.y_grad, conv.out_channels, out);
   const Buffer<float> partials(context, int64_t{splits} * out * in);
   const Buffer<PairGemm::Range> ranges(context, table.taps());
-  const PairGemm problem{y_grad.on(context),
-                         x.on(context),
-                         pairs,
-                         out,
-                         in,
-                         splits,
-                         partials.on(context),
-                         ranges.on(context)};
+  const PairGemm problem{y_grad.on(context),   x.on(context),     pairs, out, in, splits,
+                         partials.on(context), ranges.on(context)};
   wgmma ? run_pair_wgmma(context, problem, math, tile.columns) : run_pair_mma(context, problem, math, width);
 
   const int64_t quads = int64_t{conv.out_channels} * table.taps() * in / 4;

@@ -1,5 +1,5 @@
-// The Hopper weight-gradient kernel for wide 16-bit layers. A stage is 64 pairs, in panels of 64 channels. Each consumer
-// sums 64 output channels, reading both operands transposed.
+// The Hopper weight-gradient kernel for wide 16-bit layers. A stage is 64 pairs, in panels of 64 channels. Each
+// consumer sums 64 output channels, reading both operands transposed.
 #include "conv/dispatch.cuh"
 #include "ptx/pipeline.cuh"
 #include "ptx/wgmma.cuh"
@@ -26,8 +26,8 @@ __device__ __forceinline__ void gather_pairs(const PairGemm& problem, const Plac
   constexpr int kOwnPairs = kChunk * 8 / kWarpgroup;
   const int own_pair = threadIdx.x % kWarpgroup / 8 * kOwnPairs;
   // Channels past the end are left as they are: they only reach sums that are not stored.
-  const auto gather = [&](uint32_t target, int panels, const void* matrix, const int(&rows)[kOwnPairs], int first_channel,
-                          int channels) {
+  const auto gather = [&](uint32_t target, int panels, const void* matrix, const int(&rows)[kOwnPairs],
+                          int first_channel, int channels) {
     const int own_channel = first_channel + 8 * piece;
 #pragma unroll
     for (int i = 0; i < kOwnPairs; ++i) {
@@ -55,7 +55,7 @@ __device__ __forceinline__ void gather_pairs(const PairGemm& problem, const Plac
     gather(stage + kConsumers * kPanelBytes, kColumns / kPanelWidth, problem.x, x_rows, place.column,
            problem.in_channels);
     pipe.stages.publish_copies();
-    pipe.sources.hold();
+    pipe.sources.leave();
   }
 }
 
@@ -110,9 +110,10 @@ __global__ void __launch_bounds__(kPipelineThreads, 1) pair_wgmma_kernel(const P
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const int first = (share.first + chunk * share.stride) * kChunk;
       const uint32_t lists = pipe.sources.acquire();
-      pipe.sources.copy_bulk(lists, problem.pairs.y_rows(share.tap) + first, kListBytes);
-      pipe.sources.copy_bulk(lists + kListBytes, problem.pairs.x_rows(share.tap) + first, kListBytes);
-      pipe.sources.publish_bulk(2 * kListBytes);
+      pipe.sources.publish_bulk(2 * kListBytes, [&](uint32_t barrier) {
+        copy_bulk(lists, problem.pairs.y_rows(share.tap) + first, kListBytes, barrier);
+        copy_bulk(lists + kListBytes, problem.pairs.x_rows(share.tap) + first, kListBytes, barrier);
+      });
     }
   };
   pipe.run([&](int half) { consume<T, kColumns>(problem, place, chunks, half, pipe.stages); },

@@ -21,6 +21,7 @@ struct Convolution {
   int in_channels = 0, out_channels = 0;
   DType dtype = DType::kFloat32;         // of x, y, the residual and their gradients
   DType weight_dtype = DType::kFloat32;  // of the weight and its gradient: dtype, or fp32 beside a 16-bit dtype
+  bool weight_is_transposed = false;     // it and its gradient are [in_channels, taps, out_channels]
   Dataflow dataflow = Dataflow::kFused;
   bool allow_tf32 = false;
 

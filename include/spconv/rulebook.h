@@ -20,8 +20,8 @@ class Table {
     return (rows + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
   }
 
-  // The entries without holes. Tap t has counts[t] pairs, from t * pitch() on, in ascending order of row. Only the first
-  // lists() taps are stored; a later one is its mirror image with sources and rows swapped.
+  // The entries without holes. Tap t has counts[t] pairs, from t * pitch() on, in ascending order of row. Only the
+  // first lists() taps are stored; a later one is its mirror image with sources and rows swapped.
   struct Pairs {
     Buffer<int32_t> sources, rows, counts;
   };

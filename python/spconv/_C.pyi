@@ -83,6 +83,7 @@ def conv_norm(
     inverse: bool,
     gather_scatter: bool,
     allow_tf32: bool,
+    weight_is_transposed: bool,
     scale: Tensor | None,
     shift: Tensor | None,
     running_mean: Tensor | None,

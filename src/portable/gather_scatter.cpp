@@ -2,6 +2,7 @@
 // fp32 or fp64, and a tap has each row at most once, so the additions need no atomics and have a fixed order.
 #include <algorithm>
 
+#include "../../cuda/runtime/tune.h"
 #include "bytes.h"
 #include "cuda_entry.h"
 #include "dataflow.h"
@@ -16,11 +17,13 @@ template <class T, class Operand>
 struct Gather {
   const T* values;
   const int32_t* rows;
+  int64_t count;
   int width;
   Operand* gathered;
 
   SPCONV_HD void operator()(int64_t pair, int column) const {
-    gathered[pair * width + column] = static_cast<Operand>(values[int64_t{rows[pair]} * width + column]);
+    gathered[pair * width + column] =
+        pair < count ? static_cast<Operand>(values[int64_t{rows[pair]} * width + column]) : Operand{};
   }
 };
 
@@ -87,12 +90,14 @@ void multiply(const Context& context, [[maybe_unused]] const Convolution& conv, 
   context.cpu_gemm(gemm);
 }
 
+// Rows from `count` to `padded` are zeros.
 template <class T>
-void gather(const Context& context, DType operand, const void* values, const int32_t* rows, int64_t count, int width,
-            void* gathered) {
+void gather(const Context& context, DType operand, const void* values, const int32_t* rows, int64_t count,
+            int64_t padded, int width, void* gathered) {
   const auto run = [&](auto* target) {
     using Operand = std::remove_pointer_t<decltype(target)>;
-    for_each_cell(context, count, width, Gather<T, Operand>{static_cast<const T*>(values), rows, width, target});
+    for_each_cell(context, padded, width,
+                  Gather<T, Operand>{static_cast<const T*>(values), rows, count, width, target});
   };
   size_of(operand) == sizeof(T) ? run(static_cast<T*>(gathered)) : run(static_cast<Wide<T>*>(gathered));
 }
@@ -122,13 +127,12 @@ void run(const Context& context, const Convolution& conv, const Product& product
   for (int tap = 0; tap < table.taps(); ++tap) {
     const int64_t count = counts[pairs.list_of(tap)];
     if (count == 0) continue;
-    gather<T>(context, operand, product.x, pairs.x_rows(tap), count, in, gathered.on(context));
+    gather<T>(context, operand, product.x, pairs.x_rows(tap), count, count, in, gathered.on(context));
     multiply(context, conv,
              {operand, count, out, in, gathered.on(context), in, false,
-              weight.on(context) + int64_t{tap} * in * size_of(operand), int64_t{table.taps()} * in, true, products.on(context),
-              out});
-    for_each_cell(context, count, out,
-                  ScatterAdd<W>{products.on(context), pairs.y_rows(tap), out, sums.on(context)});
+              weight.on(context) + int64_t{tap} * in * size_of(operand), int64_t{table.taps()} * in, true,
+              products.on(context), out});
+    for_each_cell(context, count, out, ScatterAdd<W>{products.on(context), pairs.y_rows(tap), out, sums.on(context)});
   }
 
   const Buffer<Affine<W>> affines(context, out);
@@ -147,7 +151,8 @@ void run(const Context& context, const Convolution& conv, const WeightProduct& p
   const DType operand = operand_dtype(context, conv.dtype);
   const PairLists pairs(context, table, conv.inverse);
   const std::vector<int32_t>& counts = table.host_pair_counts(context);
-  const int64_t most = *std::max_element(counts.begin(), counts.end());
+  const int multiple = context.is_cuda() ? tune("KPAD", 64) : 1;
+  const int64_t most = round_up(int64_t{*std::max_element(counts.begin(), counts.end())}, multiple);
 
   const Bytes x(context, most * in * size_of(operand));
   const Bytes y_grad(context, most * out * size_of(operand));
@@ -156,10 +161,11 @@ void run(const Context& context, const Convolution& conv, const WeightProduct& p
   for (int tap = 0; tap < table.taps(); ++tap) {
     const int64_t count = counts[pairs.list_of(tap)];
     if (count == 0) continue;
-    gather<T>(context, operand, product.x, pairs.x_rows(tap), count, in, x.on(context));
-    gather<T>(context, operand, product.y_grad, pairs.y_rows(tap), count, out, y_grad.on(context));
+    const int64_t padded = round_up(count, multiple);
+    gather<T>(context, operand, product.x, pairs.x_rows(tap), count, padded, in, x.on(context));
+    gather<T>(context, operand, product.y_grad, pairs.y_rows(tap), count, padded, out, y_grad.on(context));
     multiply(context, conv,
-             {operand, out, in, count, y_grad.on(context), out, true, x.on(context), in, false,
+             {operand, out, in, padded, y_grad.on(context), out, true, x.on(context), in, false,
               sums.on(context) + int64_t{tap} * in, pitch});
   }
   for_each(context, out * pitch, Convert<W>{sums.on(context), conv.weight_dtype, product.weight_grad});

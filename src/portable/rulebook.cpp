@@ -170,9 +170,10 @@ const Table& Rulebook::reverse_table(const Context& context) const {
   const int64_t sources = submanifold_.first_row ? 2 * output_rows() : output_rows();
   require(sources <= kMaxRows, "with duplicate coordinates the limit is ", kMaxRows / 2, " rows");
   Buffer<int32_t> entries = empty_entries(context, taps(), input_rows());
-  for_each_layer(context, table_.pitch() / 4, taps(),
-                 Reverse{table_.entries_for_now(context).on(context), output_rows(), table_.pitch(), submanifold_.centre,
-                         submanifold_.first_row.on(context), entries.on(context), Table::pitch_for(input_rows())});
+  for_each_layer(
+      context, table_.pitch() / 4, taps(),
+      Reverse{table_.entries_for_now(context).on(context), output_rows(), table_.pitch(), submanifold_.centre,
+              submanifold_.first_row.on(context), entries.on(context), Table::pitch_for(input_rows())});
   reverse_ = std::make_unique<Table>(std::move(entries), taps(), input_rows(), sources);
   return *reverse_;
 }

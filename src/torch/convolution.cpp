@@ -43,6 +43,7 @@ Convolution describe(const Layer& layer, const at::Tensor& features, const at::T
   conv.out_channels = c10::checked_convert<int>(weight.size(0), "out_channels");
   conv.dtype = dtype_of(features, "features");
   conv.weight_dtype = dtype_of(weight, "the weight");
+  conv.weight_is_transposed = layer.weight_is_transposed;
   conv.dataflow = layer.gather_scatter ? Dataflow::kGatherScatter : Dataflow::kFused;
   conv.allow_tf32 = conv.dtype == DType::kFloat32 && features.is_cuda() && (layer.allow_tf32 || torch_allows_tf32());
   conv.kernel = kernel_override;

@@ -13,7 +13,8 @@ struct Layer {
   std::shared_ptr<const Rulebook> rulebook;
   bool inverse = false;
   bool gather_scatter = false;
-  bool allow_tf32 = false;  // PyTorch's own switch also allows it
+  bool allow_tf32 = false;            // PyTorch's own switch also allows it
+  bool weight_is_transposed = false;  // its memory is [in_channels, taps, out_channels], whatever its shape says
 };
 
 // Follows autocast, and is differentiable to any order. The bias may be undefined.

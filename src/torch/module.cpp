@@ -110,10 +110,10 @@ void define_convolution(py::module_& module) {
   module.def(
       "conv_norm",
       [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
-         bool gather_scatter, bool allow_tf32, Optional scale, Optional shift, Optional mean, Optional variance,
-         Optional tracked, bool use_batch_statistics, double momentum, double epsilon, bool relu) {
-        return conv_norm({std::move(rulebook), inverse, gather_scatter, allow_tf32}, features, weight,
-                         or_undefined(bias),
+         bool gather_scatter, bool allow_tf32, bool weight_is_transposed, Optional scale, Optional shift, Optional mean,
+         Optional variance, Optional tracked, bool use_batch_statistics, double momentum, double epsilon, bool relu) {
+        return conv_norm({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed}, features,
+                         weight, or_undefined(bias),
                          {or_undefined(scale), or_undefined(shift), or_undefined(mean), or_undefined(variance),
                           or_undefined(tracked), use_batch_statistics, momentum, epsilon, relu});
       },

@@ -103,7 +103,9 @@ class DenseConv:
         self.input = self.output = sites = sites.to("cpu")
         if geometry.kind != "subm":
             shape = geometry.slid_shape(sites.shape)
-            active, ones = sites.scatter(torch.ones(len(sites), 1)), torch.ones(1, *geometry.kernel, 1)
+            # In fp64, like the values: PyTorch's fp32 convolution misses outputs of odd geometries on some CPUs.
+            active = sites.scatter(torch.ones(len(sites), 1, dtype=torch.float64))
+            ones = active.new_ones(1, *geometry.kernel, 1)
             reached = _dense_layer(active, ones, geometry, geometry.kind == "transposed", shape)
             self.output = Sites((reached[:, 0] > 0.5).nonzero().int(), shape, sites.batch_size)
         if geometry.kind == "inverse":

@@ -10,6 +10,8 @@ from torch.nn.utils import parametrizations
 
 import spconv.pytorch as sp
 from cases import CONVS, LAYERS, assert_same, assert_same_bits, log_calls, outcome, random_sites, rounding, sparse
+from spconv._native import _C
+from spconv.pytorch._window import window_of
 
 
 class OneByOne(sp.SparseSequential):
@@ -223,3 +225,31 @@ def test_an_activation_comes_before_the_norm():
 def test_plain_modules_are_called_even_with_no_rows():
     x = sparse(random_sites(0))
     assert_same(sp.SparseSequential(nn.Linear(4, 7))(x), x.replace_feature(torch.ones(0, 7)))
+
+
+@pytest.mark.parametrize("channels", [(5, 18), (32, 16), (96, 160)], ids=str)
+def test_a_pointwise_layer_and_its_norm_in_16_bit_inference(channels, device, native_calls):
+    modules = sp.SubMConv3d(*channels, 1), nn.BatchNorm1d(channels[1]), nn.ReLU()
+    fused, plain = twins(*modules, device=device, dtype=torch.float16)
+    x = sparse(random_sites(device=device, duplicates=5), channels[0], torch.float16)
+    with torch.no_grad():
+        y = fused.eval()(x).features
+        assert native_calls == ["conv_norm" if device == "cuda" else "batch_norm"]
+        x, plain = x.to(torch.float64), plain.double().eval()
+        exact, sums = plain(x).features, plain[0](x).features
+    gain = plain[1].weight / plain[1].running_var.sqrt()
+    assert ((y - exact).abs() <= 2 * rounding(torch.float16) * (exact + gain * sums.abs().amax(0))).all()
+
+
+def test_a_weight_stored_transposed_has_the_same_gradients(device):
+    x = sparse(random_sites(device=device), 5, torch.float64)
+    rulebook, _ = x._sites()[1].rulebook(window_of(3, 3, 2, 1))
+    features = x.features.detach().requires_grad_()
+    weight = torch.randn(7, 27, 5, dtype=torch.float64, device=device, requires_grad=True)
+    results = []
+    for transposed in False, True:
+        stored = weight.permute(2, 1, 0).reshape(weight.shape) if transposed else weight
+        norm = None, None, None, None, None, True, 0.0, 1e-5, True
+        y = _C.conv_norm(features, stored, None, rulebook, False, False, False, transposed, *norm)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [features, weight])])
+    torch.testing.assert_close(*results)

@@ -22,6 +22,10 @@ from spconv.pytorch.core import SparseConvTensor
 _NATIVE = ConvAlgo.Native
 
 
+def _is_16_bit_inference(features: Tensor, norm: nn.BatchNorm1d) -> bool:
+    return not (norm.training or torch.is_grad_enabled()) and features.is_cuda and features.element_size() == 2
+
+
 class SparseConvolution(WindowedLayer):
     """Every kind of sparse convolution. The subclasses fix the kind and the number of axes.
 
@@ -143,6 +147,13 @@ class SparseConvolution(WindowedLayer):
             sites.native.validate()
             out = self._output_like(x)
             out._coordinates = coordinates
+            # In inference, folding the norm into a kernel of ours takes the host half the time of a GEMM and a norm.
+            if norm is not None and plan.matrix_window is not None and _is_16_bit_inference(features, norm):
+                arguments = native_arguments(norm, relu, sites.rows)
+                if arguments is not None:
+                    rulebook = sites.rulebook(plan.matrix_window)[0]
+                    out._features = _C.conv_norm(features, weight, bias, rulebook, False, False, False, True, *arguments)
+                    return out
             features = self._pointwise(features, weight, bias)
         else:
             out, rulebook = self._route(x, plan)
@@ -159,7 +170,7 @@ class SparseConvolution(WindowedLayer):
                     arguments = native_arguments(norm, relu, len(features) if known is None else known.rows)
                     if arguments is not None:
                         out._features = _C.conv_norm(
-                            features, weight, bias, rulebook, inverse, gather, tf32, *arguments
+                            features, weight, bias, rulebook, inverse, gather, tf32, False, *arguments
                         )
                         return out
                 features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32)
