@@ -127,7 +127,9 @@ def voxelize(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Voxels, zyx coordinates, counts and each point's voxel. Not differentiable."""
 
-def chosen_kernel(features: Tensor, weight: Tensor, rulebook: Rulebook, inverse: bool, gather_scatter: bool) -> str:
+def chosen_kernel(
+    features: Tensor, weight: Tensor, rulebook: Rulebook, inverse: bool, gather_scatter: bool, allow_tf32: bool = False
+) -> str:
     """'gather-scatter', 'narrow', 'mma' or 'wgmma': what conv takes for these arguments."""
 
 def override_choice(kernel: str, row_order: str) -> None:

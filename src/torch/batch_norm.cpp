@@ -5,6 +5,7 @@
 
 #include "context.h"
 #include "keep.h"
+#include "record.h"
 #include "spconv/batch_norm.h"
 #include "spconv/geometry.h"
 
@@ -68,6 +69,7 @@ struct Saved {
 using Gradients = std::array<at::Tensor, 3>;
 
 Gradients run_backward(BatchNorm norm, const Saved& saved, const at::Tensor& y_grad, std::array<bool, 3> wanted) {
+  SPCONV_RECORD("batch_norm_gradient");
   const TorchContext context(y_grad.device());
   const auto like = [&](const at::Tensor& input, bool needed) {
     return needed ? context.empty(input.sizes(), input.scalar_type()) : at::Tensor();
@@ -153,6 +155,7 @@ at::Tensor fused_batch_norm(const at::Tensor& x, const Norm& norm, DType paramet
 }  // namespace
 
 at::Tensor batch_norm(const at::Tensor& features, const Norm& norm) {
+  SPCONV_RECORD("batch_norm");
   // torch.nn.functional makes this check, and ATen does not.
   TORCH_CHECK_VALUE(!norm.use_batch_statistics || features.dim() != 2 || features.size(0) != 1,
                     "Expected more than 1 value per channel when training, got input size torch.Size(",

@@ -8,6 +8,7 @@
 
 #include "context.h"
 #include "keep.h"
+#include "record.h"
 
 namespace spconv::pytorch {
 
@@ -78,6 +79,7 @@ class Vectors {
 
 at::Tensor run_forward(const Layer& layer, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                        const Norm* norm = nullptr) {
+  SPCONV_RECORD("conv");
   const Convolution conv = describe(layer, x, weight);
   check_rows(x, conv, conv.x_rows(), conv.in_channels);
   Vectors vectors(weight);
@@ -98,6 +100,7 @@ at::Tensor run_forward(const Layer& layer, const at::Tensor& x, const at::Tensor
 }
 
 at::Tensor run_input_gradient(const Layer& layer, const at::Tensor& y_grad, const at::Tensor& weight) {
+  SPCONV_RECORD("conv_input_gradient");
   const Convolution conv = describe(layer, y_grad, weight);
   check_rows(y_grad, conv, conv.y_rows(), conv.out_channels);
   const TorchContext context(y_grad.device());
@@ -108,6 +111,7 @@ at::Tensor run_input_gradient(const Layer& layer, const at::Tensor& y_grad, cons
 
 at::Tensor run_weight_gradient(const Layer& layer, const at::Tensor& x, const at::Tensor& y_grad,
                                const at::Tensor& like) {
+  SPCONV_RECORD("conv_weight_gradient");
   const Convolution conv = describe(layer, x, like);
   check_rows(x, conv, conv.x_rows(), conv.in_channels);
   check_rows(y_grad, conv, conv.y_rows(), conv.out_channels);

@@ -4,6 +4,7 @@
 
 #include "context.h"
 #include "keep.h"
+#include "record.h"
 #include "spconv/dense.h"
 
 namespace spconv::pytorch {
@@ -19,6 +20,7 @@ Dense describe(const Sites& sites, const at::Tensor& tensor, int64_t channels, b
 }
 
 at::Tensor scatter(const at::Tensor& features, const Sites& sites, bool channels_first) {
+  SPCONV_RECORD("dense");
   check_features(features, sites.rows(), sites.device());
   TORCH_CHECK_TYPE(!features.is_complex(), "features must be real, but are ", dtype_name(features));
   const TorchContext context(features.device());
@@ -51,6 +53,7 @@ struct ToDense : torch::autograd::Function<ToDense> {
 }  // namespace
 
 at::Tensor dense_gradient(const at::Tensor& array, const Sites& sites, bool channels_first) {
+  SPCONV_RECORD("dense_gradient");
   if (array.is_neg()) return dense_gradient(array.resolve_neg(), sites, channels_first);
   const TorchContext context(array.device());
   const int64_t channels = array.size(channels_first ? 1 : -1);

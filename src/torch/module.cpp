@@ -8,6 +8,7 @@
 #include "convolution.h"
 #include "dense.h"
 #include "pooling.h"
+#include "record.h"
 #include "rulebook.h"
 #include "voxelizer.h"
 
@@ -73,6 +74,7 @@ void define_rulebooks(py::module_& module) {
 
   py::class_<Rulebook, RulebookPointer>(module, "Rulebook")
       .def(py::init([](const SitesPointer& sites, const Geometry& geometry) {
+             SPCONV_RECORD("rulebook");
              const py::gil_scoped_release release;
              return Rulebook::build(TorchContext(torch_device(sites->device())), sites, geometry);
            }),
@@ -90,12 +92,17 @@ void define_rulebooks(py::module_& module) {
 
   py::class_<Builder>(module, "RulebookBuilder")
       .def(py::init([](const SitesPointer& sites, const Geometry& geometry) {
+             SPCONV_RECORD("rulebook_ahead");
              const py::gil_scoped_release release;
              return Builder{sites->device(), {TorchContext(torch_device(sites->device())), sites, geometry}};
            }),
            py::arg("sites").none(false), py::arg("geometry"))
       .def(
-          "finish", [](const Builder& self) { return self.builder.finish(TorchContext(torch_device(self.device))); },
+          "finish",
+          [](const Builder& self) {
+            SPCONV_RECORD("rulebook");
+            return self.builder.finish(TorchContext(torch_device(self.device)));
+          },
           WithoutGil());
 }
 
@@ -128,10 +135,14 @@ void define_convolution(py::module_& module) {
       },
       WithoutGil());
 
-  module.def("chosen_kernel", [](const at::Tensor& features, const at::Tensor& weight, RulebookPointer rulebook,
-                                 bool inverse, bool gather_scatter) {
-    return name_of(chosen_kernel({std::move(rulebook), inverse, gather_scatter}, features, weight));
-  });
+  module.def(
+      "chosen_kernel",
+      [](const at::Tensor& features, const at::Tensor& weight, RulebookPointer rulebook, bool inverse,
+         bool gather_scatter, bool allow_tf32) {
+        return name_of(chosen_kernel({std::move(rulebook), inverse, gather_scatter, allow_tf32}, features, weight));
+      },
+      py::arg("features"), py::arg("weight"), py::arg("rulebook").none(false), py::arg("inverse"),
+      py::arg("gather_scatter"), py::arg("allow_tf32") = false);
   module.def("override_choice", [](const std::string& kernel, const std::string& row_order) {
     const std::map<std::string, Kernel> kernels = {
         {"auto", Kernel::kAuto}, {"narrow", Kernel::kNarrow}, {"mma", Kernel::kMma}, {"wgmma", Kernel::kWgmma}};

@@ -7,6 +7,7 @@
 
 #include "context.h"
 #include "keep.h"
+#include "record.h"
 #include "spconv/pooling.h"
 
 namespace spconv::pytorch {
@@ -31,6 +32,7 @@ struct Pass {
 };
 
 at::Tensor maximum(const at::Tensor& x, const Rulebook& rulebook, bool floor_at_zero) {
+  SPCONV_RECORD("max_pool");
   const Pass pass(x, rulebook, false);
   spconv::max_pool(pass.context, pass.pooling, pass.in.const_data_ptr(), pass.out.data_ptr(), floor_at_zero);
   return pass.out;
@@ -98,6 +100,7 @@ struct AvgPool : torch::autograd::Function<AvgPool> {
 
 at::Tensor max_pool_pass(const at::Tensor& values, const at::Tensor& x, const at::Tensor& y, const Rulebook& rulebook,
                          bool backwards) {
+  SPCONV_RECORD("max_pool_derivative");
   const Pass pass(values, rulebook, backwards);
   const auto run = backwards ? max_pool_gradient : max_pool_tangent;
   run(pass.context, pass.pooling, packed(x).const_data_ptr(), packed(y).const_data_ptr(), pass.in.const_data_ptr(),
@@ -106,6 +109,7 @@ at::Tensor max_pool_pass(const at::Tensor& values, const at::Tensor& x, const at
 }
 
 at::Tensor average_pass(const at::Tensor& values, const Rulebook& rulebook, bool backwards) {
+  SPCONV_RECORD("avg_pool");
   const Pass pass(values, rulebook, backwards);
   const auto run = backwards ? average_pool_gradient : average_pool;
   run(pass.context, pass.pooling, pass.in.const_data_ptr(), pass.out.data_ptr());

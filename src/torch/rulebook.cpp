@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include "context.h"
+#include "record.h"
 
 namespace spconv::pytorch {
 
@@ -25,6 +26,7 @@ at::Tensor copy_of(const TorchContext& context, const int32_t* data, int64_t row
 }  // namespace
 
 std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t> shape, int64_t batch_size) {
+  SPCONV_RECORD("sites");
   TORCH_CHECK_TYPE(indices.scalar_type() == at::kInt || indices.scalar_type() == at::kLong,
                    "indices must be torch.int32 or torch.int64, not ", dtype_name(indices));
   const auto columns = static_cast<int64_t>(1 + shape.size());

@@ -1,6 +1,7 @@
 #include "voxelizer.h"
 
 #include "context.h"
+#include "record.h"
 
 namespace spconv::pytorch {
 
@@ -8,6 +9,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxeli
                                                                                    const VoxelGrid& grid,
                                                                                    int64_t max_voxels, int max_points,
                                                                                    bool pad_with_mean, bool with_ids) {
+  SPCONV_RECORD("voxelize");
   TORCH_CHECK_VALUE(points.dim() == 2, "points must be [points, features], but have shape ", points.sizes());
   const DType dtype = dtype_of(points, "points");
   const TorchContext torch_context(points.device());

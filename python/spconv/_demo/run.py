@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import spconv.pytorch as spconv
 from spconv._demo.backbone import VOXELS, backbone
@@ -17,7 +16,6 @@ from spconv._demo.scan import read_scan
 from spconv._demo.street import street_scan
 from spconv._demo.voxels import REACH, Voxelizer
 from spconv._native import _C
-from spconv.pytorch.conv import SparseConvolution
 
 DATAFLOWS = {
     "gather-scatter": "gather, GEMM, scatter-add",
@@ -70,11 +68,18 @@ def run_demo(scan: Path | None, plot: Path | None, device_type: str | None) -> N
         print(f"{number:5}{len(level.features):11,}{level.features.shape[1]:10}  {tuple(level.spatial_shape)}")
     print(f"dense() gives {list(out.shape)}\n")
 
-    kernels = _kernels(model, forward)
-    _show("Dataflow", f"{'; '.join(sorted({DATAFLOWS[k] for k in kernels}))} (kernels: {', '.join(sorted(kernels))})")
     repeats = 20 if on_gpu else 1
-    for label, call in ("forward", forward), ("forward and backward", step):
-        time = statistics.median(milliseconds(call, device) for _ in range(repeats))
+    times = {
+        label: statistics.median(milliseconds(call, device) for _ in range(repeats))
+        for label, call in (("forward", forward), ("forward and backward", step))
+    }
+    with spconv.profile(model) as report:  # last, so that the allocator is warm
+        forward()
+    print(f"{report}\n")
+
+    kernels = {kernel for row in report.rows for kernel in row.kernels}
+    _show("Dataflow", f"{'; '.join(sorted({DATAFLOWS[k] for k in kernels}))} (kernels: {', '.join(sorted(kernels))})")
+    for label, time in times.items():
         _show("Time", f"{time:.2f} ms {label}, synchronized, with rulebooks and batch statistics")
     norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
     _show("Gradient", f"norm {norm:.3g} over {sum(weight.numel() for weight in model.parameters()):,} weights")
@@ -84,20 +89,6 @@ def run_demo(scan: Path | None, plot: Path | None, device_type: str | None) -> N
 
         save_plot(levels, voxelizer.bounds, source, plot)
         _show("Picture", str(plot))
-
-
-def _kernels(model: nn.Module, forward: Callable[[], object]) -> set[str]:
-    kernels = set()
-
-    def record(conv: SparseConvolution, inputs: tuple[spconv.SparseConvTensor]) -> None:
-        _, rulebook = conv._route(inputs[0], conv._current_plan())
-        kernels.add(_C.chosen_kernel(inputs[0].features, conv.weight, rulebook, False, False))
-
-    hooks = [conv.register_forward_pre_hook(record) for conv in model.modules() if isinstance(conv, SparseConvolution)]
-    forward()
-    for hook in hooks:
-        hook.remove()
-    return kernels
 
 
 def _choose_device(wanted: str | None) -> tuple[torch.device, str]:

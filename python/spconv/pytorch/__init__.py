@@ -3,6 +3,7 @@
 from spconv.core import ConvAlgo
 from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, tables, utils
 from spconv.pytorch._checkpoint import convert_state_dict
+from spconv.pytorch._profile import profile
 from spconv.pytorch.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -97,6 +98,7 @@ __all__ = [
     "modules",
     "ops",
     "pool",
+    "profile",
     "tables",
     "utils",
 ]

@@ -98,7 +98,7 @@ def indices_of(coordinates: Coordinates) -> Tensor:
 def replace_feature(x: _Sparse, features: Tensor) -> _Sparse:
     """The compiler cannot list an object's attributes, so it copies only the library's own tensors."""
     if not (can_trace() and type(x).__module__.startswith("spconv.")):
-        return eagerly(SparseConvTensor.replace_feature, x, features)
+        return eagerly(x.replace_feature, features)
     out: _Sparse = object.__new__(type(x))
     out._features, out._coordinates, out._shape = features, x._coordinates, x._shape[:]
     out.batch_size, out.indice_dict = x.batch_size, x.indice_dict
