@@ -123,7 +123,14 @@ std::string dtype_name(const at::Tensor& tensor) {
   return c10::toString(type);
 }
 
+void check_has_memory(const at::Tensor& tensor) {
+  TORCH_CHECK_TYPE(!tensor.unsafeGetTensorImpl()->is_python_dispatch(),
+                   "spconv was given a fake tensor, or a subclass that may have no memory of its own. To trace sparse "
+                   "layers use torch.compile with fullgraph=True, or torch.export with strict=True");
+}
+
 at::Tensor packed(const at::Tensor& tensor) {
+  check_has_memory(tensor);
   const bool ready =
       tensor.is_contiguous() && !tensor.is_neg() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
   at::Tensor result = ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);

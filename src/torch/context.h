@@ -34,6 +34,9 @@ DType dtype_of(const at::Tensor& tensor, const char* name);
 // The dtype as Python prints it.
 std::string dtype_name(const at::Tensor& tensor);
 
+// Raises TypeError for a tensor that only stands for values, as a fake one does.
+void check_has_memory(const at::Tensor& tensor);
+
 // The tensor, or a copy if it is not contiguous and aligned to 16 bytes.
 at::Tensor packed(const at::Tensor& tensor);
 

@@ -32,6 +32,7 @@ std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t
   const auto columns = static_cast<int64_t>(1 + shape.size());
   TORCH_CHECK_VALUE(indices.dim() == 2 && indices.size(1) == columns, "indices must be [rows, ", columns,
                     "], a batch index and ", shape.size(), " coordinates, not ", indices.sizes());
+  check_has_memory(indices);
   const TorchContext context(indices.device());
   return std::make_shared<Sites>(context, packed(indices).const_data_ptr(),
                                  indices.scalar_type() == at::kInt ? IndexType::kInt32 : IndexType::kInt64,

@@ -96,7 +96,10 @@ def test_network_compiles_whole(network, training, backend, device):
 
 EVERY_KIND = {kind: make for kind, make in LAYERS.items() if not kind.startswith("global")} | {
     "unpool": lambda c: sp.SparseSequential(
-        sp.SparseMaxPool3d(2, indice_key=KEY, floor_at_zero=False), sp.SparseInverseConv3d(c, c, 2, KEY), sp.ToDense()
+        sp.SparseMaxPool3d(2, indice_key=KEY, floor_at_zero=False),
+        nn.ReLU(inplace=True),
+        sp.SparseInverseConv3d(c, c, 2, KEY),
+        sp.ToDense(),
     ),
     "even": lambda c: sp.SubMConv3d(c, c, (2, 3, 1), dilation=2),
     "pointwise-inverse": lambda c: sp.SparseSequential(
@@ -253,6 +256,23 @@ def test_without_fullgraph_layers_run_in_eager_mode(network, device):
 def test_what_cannot_be_traced_is_refused_with_fullgraph(network):
     with pytest.raises(torch._dynamo.exc.Unsupported, match="this part of spconv runs only in eager mode"):
         whole(network())(sparse(random_sites()))
+
+
+@needs_tracing
+def test_export_is_right_on_other_coordinates_or_refuses(device):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = sp.SubMConv3d(4, 4, 3)
+
+        def forward(self, features, indices):
+            return self.layer(sp.SparseConvTensor(features, indices, [6, 7, 8], 2)).features
+
+    model = Model().to(device)
+    example, other = ((x.features, x.indices) for x in (sparse(random_sites(device=device, seed=s)) for s in (0, 1)))
+    assert_same_bits(torch.export.export(model, example, strict=True).module()(*other), model(*other))
+    with pytest.raises(TypeError, match="no memory of its own"):
+        torch.export.export(model, example, strict=False)
 
 
 def test_import_does_not_load_the_compiler():

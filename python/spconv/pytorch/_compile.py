@@ -273,7 +273,9 @@ def _pool(layer: WindowedLayer, x: SparseConvTensor, operator: Callable[..., Ten
 def max_pool(layer: _SparseMaxPool, x: SparseConvTensor) -> SparseConvTensor:
     if layer.subm or not _traces(layer, x):
         return eagerly(_SparseMaxPool.forward, layer, x)
-    return _pool(layer, x, ops.max_pool, layer.floor_at_zero)
+    out = _pool(layer, x, ops.max_pool, layer.floor_at_zero)
+    out._features = out._features.clone()  # backward needs the result, which the next layer may overwrite
+    return out
 
 
 def avg_pool(layer: _SparseAvgPool, x: SparseConvTensor) -> SparseConvTensor:
