@@ -182,6 +182,8 @@ void translate_error(std::exception_ptr error) {
     std::rethrow_exception(std::move(error));
   } catch (const c10::Error&) {
     torch::translate_exception_to_python(std::current_exception());
+  } catch (python_error& raised) {  // in a saved-tensor hook, as when checkpointing stops a recomputation early
+    raised.restore();
   }
 }
 }  // namespace

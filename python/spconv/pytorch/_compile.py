@@ -33,15 +33,18 @@ _Sparse = TypeVar("_Sparse", bound=SparseConvTensor)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _sizes_may_depend_on_data() -> bool:
+    mode = torch._guards.detect_fake_mode()
+    return mode is not None and mode.shape_env is not None and mode.shape_env.allow_dynamic_output_shape_ops
+
+
 def can_trace() -> bool:
     """Whether this graph may hold sizes that depend on data, as with fullgraph=True.
 
     Otherwise each rulebook would break the graph in the middle of a layer, and eager mode is faster than the pieces.
     """
-    if not _TORCH_CAN_TRACE:
-        return False
-    mode = torch._guards.detect_fake_mode()
-    return mode is not None and mode.shape_env is not None and mode.shape_env.allow_dynamic_output_shape_ops
+    # Older compilers must not reach the call: PyTorch 2.4 overwrites a function with its constant result.
+    return _TORCH_CAN_TRACE and _sizes_may_depend_on_data()
 
 
 _REASON = (
