@@ -4,7 +4,6 @@
 #include <limits>
 #include <string>
 
-#include "../cuda/runtime/tune.h"
 #include "cuda_entry.h"
 #include "portable/for_each.h"
 #include "portable/index_build.h"
@@ -82,7 +81,7 @@ Sites::Sites(const Context& context, const Sites& input, const Geometry& geometr
 
 IndexLayout Sites::allocate_index(const Context& context, int64_t rows, int64_t leaves_per_row) {
   // A larger top level saves levels, each of which is a pass to build and a dependent load to search.
-  const int64_t kTopNodesPerRow = tune("TOP", 8);
+  constexpr int64_t kTopNodesPerRow = 8;
   constexpr int64_t kFreeTopNodes = 4096;
   const int64_t top_limit = std::clamp(rows * kTopNodesPerRow, kFreeTopNodes, int64_t{1} << 28);
 

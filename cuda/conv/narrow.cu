@@ -11,7 +11,6 @@
 #include "conv/epilogue.cuh"
 #include "ptx/copy.cuh"
 #include "runtime/launch.h"
-#include "runtime/tune.h"
 
 namespace spconv::cuda {
 
@@ -54,8 +53,7 @@ __device__ __forceinline__ void store(const GatherGemm& problem, const float (&s
 // Each round, a block takes `warps` adjacent tiles of 32 rows. With kMasked, a tile skips the steps whose taps it
 // lacks.
 template <class T, int kWords, int kColumns, bool kMasked>
-__global__ void __launch_bounds__(kThreads, 1)
-    narrow_kernel(const __grid_constant__ GatherGemm problem, int warps, int prefetch) {
+__global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_constant__ GatherGemm problem, int warps) {
 #if __CUDA_ARCH__ >= 800
   using Fragment = detail::Pack<uint32_t, 4>;
   constexpr int kTiles = kColumns / 16;
@@ -133,9 +131,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     float sums[kTiles][4][4] = {};
     const int next_tile = tile + stride;
     const uint32_t next_mask = mask_of(next_tile);
-    if (!kMasked && next_tile < tiles && prefetch) {
-      for (int tap = lane; tap < problem.taps; tap += 32) prefetch_to_l2(entries_of(next_tile, tap));
-    }
 #pragma unroll 1
     for (bool last = false; !last;) {
       uint32_t inputs[kBatch][4][kWords];
@@ -182,7 +177,7 @@ void run_narrow(const Context& context, const GatherGemm& problem, Math math, in
   // Masking takes a bit for each tap and each step.
   const int steps = ceil_div(problem.taps * problem.in_channels, 8 * piece_words(problem.in_channels));
   const bool masked = problem.masks != nullptr && problem.taps <= 32 && steps <= 32;
-  void (*kernel)(GatherGemm, int, int) = nullptr;
+  void (*kernel)(GatherGemm, int) = nullptr;
   with_16_bit_math(math, [&](auto kMath) {
     with_constant<2, 4>(piece_words(problem.in_channels), [&](auto kWords) {
       with_constant<16, 32, 64>(columns, [&](auto kColumns) {
@@ -196,8 +191,8 @@ void run_narrow(const Context& context, const GatherGemm& problem, Math math, in
   const int64_t tiles = ceil_div(problem.positions(), kWarpRows);
   const int64_t blocks = std::min<int64_t>(ceil_div(tiles, 4), device_of(context).multiprocessors);
   const int64_t rounds = ceil_div(tiles, blocks * kWarps);
-  launch(context, kernel, {blocks, kThreads, shared_bytes}, problem, static_cast<int>(ceil_div(tiles, blocks * rounds)),
-         tune("PF", 1));
+  launch(context, kernel, {blocks, kThreads, shared_bytes}, problem,
+         static_cast<int>(ceil_div(tiles, blocks * rounds)));
 }
 
 }  // namespace spconv::cuda

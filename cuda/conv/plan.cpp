@@ -7,7 +7,6 @@
 #include "dataflow.h"
 #include "portable/portable.h"
 #include "runtime/launch.h"
-#include "runtime/tune.h"
 
 namespace spconv::cuda {
 
@@ -46,7 +45,6 @@ double wgmma_microseconds(const Device& device, const Product& product, Tile til
 Tile best_wgmma_tile(const Device& device, const Product& product, bool sorted) {
   constexpr Tile kTiles[] = {{128, 32},  {128, 64}, {128, 96}, {128, 128}, {128, 192},
                              {128, 256}, {256, 64}, {256, 96}, {256, 128}};
-  if (const int forced = tune("TILE", 0)) return {forced / 1000, forced % 1000};
   return *std::min_element(std::begin(kTiles), std::end(kTiles), [&](Tile a, Tile b) {
     return wgmma_microseconds(device, product, a, sorted) < wgmma_microseconds(device, product, b, sorted);
   });
@@ -69,7 +67,7 @@ const Table::Sorted* sorted_rows(const Context& context, const Convolution& conv
                                  Kernel kernel) {
   if (conv.row_order == RowOrder::kNatural) return nullptr;
   // Layers come in runs on the same sites, so the saving is likely to come again.
-  const double uses = conv.rulebook->submanifold().centre >= 0 && kernel != Kernel::kNarrow ? tune("USES", 2) : 1;
+  const double uses = conv.rulebook->submanifold().centre >= 0 && kernel != Kernel::kNarrow ? 2 : 1;
   const double saving = conv.row_order == RowOrder::kSorted
                             ? std::numeric_limits<double>::infinity()
                             : uses * saving_by_sorting(device_of(context), product, kernel, math_of(conv));

@@ -46,10 +46,6 @@ __device__ __forceinline__ void load_streaming_or_none(int (&four)[4], const voi
                : "l"(source), "r"(static_cast<int>(present)));
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* source) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
-}
-
 __device__ __forceinline__ void load_shared(int* four, uint32_t address) {
   asm volatile("ld.shared.v4.s32 {%0, %1, %2, %3}, [%4];"
                : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])

@@ -7,7 +7,6 @@
 
 #include "portable/index_build.h"
 #include "runtime/launch.h"
-#include "runtime/tune.h"
 
 namespace spconv::cuda {
 
@@ -18,8 +17,10 @@ constexpr int kThreads = 512;
 constexpr int kNodesPerThread = 4;
 constexpr uint32_t kNoRow = ~0U;
 
+constexpr uint64_t kPending = ~uint64_t{0};
+
 struct Tally {
-  uint64_t bits;
+  uint64_t bits;  // kPending until the block has counted them
   uint32_t bad_row;
 };
 
@@ -53,6 +54,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int64_t row = thread; row < keys.rows; row += threads) {
       if (!keys.admit(row)) bad_row = min(bad_row, static_cast<uint32_t>(row));
     }
+    if (__syncthreads_or(bad_row != kNoRow))
+      bad_row = Reduce(reduce_storage).Reduce(Totals{0, 0, bad_row}, Combine{}).bad_row;
   }
 
   int64_t begin = 0;
@@ -60,6 +63,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int level = 0; level < layout.depth; ++level) {
     for (int64_t i = begin + thread; i < end; i += threads) nodes[i] = {0, 0};
     grid.sync();
+    if (threadIdx.x == 0) tallies[blockIdx.x] = {kPending, bad_row};
     for (int64_t row = thread; row < keys.rows; row += threads) keys.mark(layout, level, row);
     grid.sync();
 
@@ -67,17 +71,22 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int64_t slice = ceil_div(end - begin, gridDim.x);
     const int64_t slice_begin = begin + blockIdx.x * slice;
     const int64_t slice_end = min(end, slice_begin + slice);
-    Totals own = {0, 0, bad_row};
+    Totals own = {0, 0, kNoRow};
 #pragma unroll 4
     for (int64_t i = slice_begin + threadIdx.x; i < slice_end; i += kThreads) own.all += __popc(nodes[i].bits);
     own = Reduce(reduce_storage).Reduce(own, Combine{});
-    if (threadIdx.x == 0) tallies[blockIdx.x] = {own.all, own.bad_row};
-    grid.sync();
+    if (threadIdx.x == 0) *static_cast<volatile uint64_t*>(&tallies[blockIdx.x].bits) = own.all;
+    __syncthreads();
 
+    // Polling the tallies saves a round trip over synchronizing the grid and then reading them.
     Totals seen = {0, 0, kNoRow};
     if (threadIdx.x < gridDim.x) {
-      const Tally tally = tallies[threadIdx.x];
-      seen = {threadIdx.x < blockIdx.x ? tally.bits : 0, tally.bits, tally.bad_row};
+      const volatile Tally& tally = tallies[threadIdx.x];
+      seen.bad_row = tally.bad_row;
+      do {
+        seen.all = tally.bits;
+      } while (seen.all == kPending);
+      seen.before = threadIdx.x < blockIdx.x ? seen.all : 0;
     }
     seen = Reduce(reduce_storage).Reduce(seen, Combine{});
     if (threadIdx.x == 0) totals = seen;
@@ -125,8 +134,7 @@ void build_index(const Context& context, const IndexLayout& layout, const Keys& 
   const auto kernel = build_index_kernel<Keys>;
   const int64_t wanted = ceil_div(std::max<int64_t>(keys.rows, layout.top_nodes / kNodesPerThread + 1), kThreads);
   const int resident = resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, 0);
-  const int64_t blocks =
-      std::min<int64_t>({ceil_div(wanted, tune("INDEX_DIV", 1)), resident, tune("INDEX_MAX", kThreads)});
+  const int64_t blocks = std::min<int64_t>({wanted, resident, kThreads});
   const Buffer<Tally> tallies(context, blocks);
   launch(context, kernel, {blocks, kThreads, 0, true}, layout, keys, tallies.on(context), findings);
 }

@@ -13,7 +13,6 @@
 #include "portable/for_each.h"
 #include "ptx/warp.cuh"
 #include "runtime/launch.h"
-#include "runtime/tune.h"
 
 namespace spconv::cuda {
 
@@ -25,6 +24,7 @@ constexpr int kThreads = 1 << kDigitBits;  // one for each digit
 constexpr int kWarps = kThreads / 32;
 constexpr int kBatch = 4;  // loads that a lane has in flight
 constexpr int kGroup = Table::kRowAlignment;
+constexpr int kRivals = 2048;  // groups that are ranked together, which takes time quadratic in their number
 
 struct alignas(8) Item {
   uint32_t key;
@@ -35,9 +35,7 @@ struct Sorting {
   const int32_t* entries;
   int64_t rows, pitch;
   int taps, taps_per_bit, bits;
-  int chunk_shift, chunk_bits, dropped_bits;
   int passes;
-  int window;  // groups that compete for the first places
   uint32_t* row_masks;
   Item* items;  // [2, pitch]
   int32_t* block_counts;
@@ -122,8 +120,6 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
     for (uint32_t mask = s.row_masks[row]; mask != 0; mask &= mask - 1) key |= 1U << bit_places[__ffs(mask) - 1];
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) key ^= key >> distance;
-    key >>= s.dropped_bits;
-    if (s.chunk_bits > 0) key |= static_cast<uint32_t>(row >> s.chunk_shift) << (s.bits - s.dropped_bits);
     s.items[row] = {key, static_cast<int32_t>(row)};
   }
 
@@ -202,8 +198,8 @@ __global__ void __launch_bounds__(kGroup)
   const int32_t row = from < s.rows ? s.items_after(s.passes)[from].row : static_cast<int32_t>(from);
   const uint32_t mask = from < s.rows ? s.row_masks[row] : 0;
 
-  const int first_rival = group / s.window * s.window;
-  const int last_rival = min(first_rival + s.window, static_cast<int>(gridDim.x));
+  const int first_rival = group / kRivals * kRivals;
+  const int last_rival = min(first_rival + kRivals, static_cast<int>(gridDim.x));
   const int cost = s.group_costs[group];
   int ahead = 0;
   for (int rival = first_rival + threadIdx.x; rival < last_rival; rival += kGroup) {
@@ -266,8 +262,7 @@ Buffer<int32_t> restore_entries(const Context& context, const Table& table, cons
 Table::Sorted make_sorted(const Context& context, const Table& table) {
   const int64_t pitch = table.pitch();
   const int64_t groups = pitch / kGroup;
-  const int64_t blocks =
-      std::min<int64_t>(ceil_div(table.rows(), tune("SORT_ROWS", 1024)), device_of(context).multiprocessors);
+  const int64_t blocks = std::min<int64_t>(ceil_div(table.rows(), 2 * kThreads), device_of(context).multiprocessors);
   Table::Sorted sorted{{context, table.taps() * pitch}, {context, pitch}, {context, pitch / Table::kMaskRows}};
   const Buffer<Item> items(context, 2 * pitch);
   const Buffer<uint32_t> row_masks(context, pitch);
@@ -276,12 +271,7 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   const Buffer<int32_t> entries = table.entries_for_now(context);
   Sorting s{entries.on(context), table.rows(), pitch, table.taps(), table.taps_per_bit()};
   s.bits = ceil_div(s.taps, s.taps_per_bit);
-  // Rows stay within their chunk, so that the sources which a wave of tiles gathers mostly fit in the L2 cache.
-  s.chunk_shift = tune("CHUNK", 19);
-  while ((table.rows() - 1) >> (s.chunk_shift + s.chunk_bits) != 0) ++s.chunk_bits;
-  s.dropped_bits = std::max(0, s.bits + s.chunk_bits - 32);
-  s.passes = ceil_div(s.bits - s.dropped_bits + s.chunk_bits, kDigitBits);
-  s.window = (1 << s.chunk_shift) / kGroup;
+  s.passes = ceil_div(s.bits, kDigitBits);
   s.row_masks = row_masks.on(context);
   s.items = items.on(context);
   s.block_counts = counts.on(context);

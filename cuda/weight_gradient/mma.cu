@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
   constexpr int kPieceWidth = 16 / sizeof(T);
   constexpr int kRowPieces = kWidth / kPieceWidth;
   constexpr int kOwnPairs = L::kChunk * kRowPieces / kThreads;
-  using Rows = detail::Pack<int32_t, kOwnPairs>;
+  constexpr int kPairsAtOnce = kThreads / kRowPieces;  // adjacent, since their rows often share a cache line
   extern __shared__ uint4 shared[];
   T* stages = reinterpret_cast<T*>(shared);
 
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
   const Share share = find_share<L::kChunk>(problem, place.split);
   if (share.chunks == 0) return;
 
-  const int own_pair = threadIdx.x / kRowPieces * kOwnPairs;
+  const int own_pair = threadIdx.x / kRowPieces;
   const int own_channel = threadIdx.x % kRowPieces * kPieceWidth;
 
   // A chunk's row numbers are copied with the gathers of an earlier chunk. Loaded in the ordinary way they would queue
@@ -118,12 +118,14 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
   const T* y_grad = static_cast<const T*>(problem.y_grad) + place.row + own_channel;
   const T* x = static_cast<const T*>(problem.x) + place.column + own_channel;
   const auto gather = [&](uint32_t target, const T* matrix, const int32_t* list, int first_channel, int channels) {
-    const Rows rows = *reinterpret_cast<const Rows*>(list + own_pair);
+    int rows[kOwnPairs];
+#pragma unroll
+    for (int i = 0; i < kOwnPairs; ++i) rows[i] = list[own_pair + i * kPairsAtOnce];
     if (first_channel + own_channel >= channels) return;
 #pragma unroll
     for (int i = 0; i < kOwnPairs; ++i) {
-      copy_async(target + i * L::kPitch * sizeof(T), row_address(matrix, rows.values[i], channels * sizeof(T)),
-                 rows.values[i] >= 0);
+      copy_async(target + i * kPairsAtOnce * L::kPitch * sizeof(T), row_address(matrix, rows[i], channels * sizeof(T)),
+                 rows[i] >= 0);
     }
   };
   const uint32_t own_target = shared_address(stages + own_pair * L::kPitch + own_channel);

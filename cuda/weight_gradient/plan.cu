@@ -5,7 +5,6 @@
 #include "dataflow.h"
 #include "portable/scalar.h"
 #include "runtime/launch.h"
-#include "runtime/tune.h"
 
 namespace spconv::cuda {
 
@@ -50,8 +49,10 @@ __global__ void __launch_bounds__(256)
 // Each split serves one tap, so there must be several for each tap to share the pairs evenly; but each also writes
 // a whole tile. Whole waves of blocks, where there is work enough for them.
 int splits_for(const Table& table, int wave) {
-  const int for_balance = round_up(tune("SPLITS", 4) * table.taps(), wave);
-  const int64_t affordable = std::max<int64_t>(table.rows() * table.taps() / tune("AFFORD", 4096), table.taps());
+  constexpr int kSplitsPerTap = 4;
+  constexpr int kEntriesPerSplit = 4096;
+  const int for_balance = round_up(kSplitsPerTap * table.taps(), wave);
+  const int64_t affordable = std::max<int64_t>(table.rows() * table.taps() / kEntriesPerSplit, table.taps());
   if (affordable >= for_balance) return for_balance;
   const auto whole_waves = static_cast<int>(affordable / wave * wave);
   return whole_waves >= table.taps() ? whole_waves : static_cast<int>(affordable);

@@ -21,6 +21,8 @@ Buffer<int32_t> empty_entries(const Context& context, int taps, int64_t rows) {
 
 // Looks up one line of taps along the last axis. Their keys are adjacent, so they mostly share one leaf.
 struct FindNeighbours {
+  static constexpr int kRun = 3;
+
   const int32_t* coordinates;
   SiteIndex index;
   Window window;
@@ -44,25 +46,38 @@ struct FindNeighbours {
     }
 
     const Window::Axis& axis = window.axes[kLast];
-    int at = site.at[kLast] - axis.padding;
+    const int origin = site.at[kLast] - axis.padding;
     site.at[kLast] = 0;
     const uint64_t line_key = space.key(site);
-    uint64_t leaf_key = ~uint64_t{0};
-    Node leaf{};
+    // Loads are what binds, so a run of taps that spans at most two leaves has its loads in flight together.
+    const int run = axis.dilation <= (1 << kNodeBits) / (kRun - 1) ? kRun : 1;
     SPCONV_ROLLED
-    for (int tap = line * axis.kernel; tap < (line + 1) * axis.kernel; ++tap, at += axis.dilation) {
-      int32_t source = -1;
-      if (inside && tap == centre) {
-        source = static_cast<int32_t>(row);
-      } else if (inside && space.holds(kLast, at)) {
+    for (int first = 0; first < axis.kernel; first += run) {
+      const int count = run < axis.kernel - first ? run : axis.kernel - first;
+      const int first_at = origin + first * axis.dilation;
+      const int first_tap = line * axis.kernel + first;
+      const auto nearest_key = [&](int at) {
+        return line_key + (at < 0 ? 0 : at < space.size[kLast] ? at : space.size[kLast] - 1);
+      };
+      const uint64_t low_key = nearest_key(first_at);
+      Node low{};
+      Node high{};
+      if (inside) index.leaves(low_key, nearest_key(first_at + (count - 1) * axis.dilation), low, high);
+
+      int32_t sources[kRun];
+      SPCONV_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        const int at = i < count ? first_at + i * axis.dilation : -1;
         const uint64_t key = line_key + at;
-        if (key >> kNodeBits != leaf_key) {
-          leaf_key = key >> kNodeBits;
-          leaf = index.leaf(key);
-        }
-        source = index.row(leaf, key);
+        const bool is_low = (static_cast<uint32_t>(key) ^ static_cast<uint32_t>(low_key)) >> kNodeBits == 0;
+        sources[i] = !inside || !space.holds(kLast, at) ? -1
+                     : first_tap + i == centre          ? static_cast<int32_t>(row)
+                                                        : index.row(is_low ? low : high, key);
       }
-      entries[tap * pitch + row] = source;
+      SPCONV_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        if (i < count) entries[(first_tap + i) * pitch + row] = sources[i];
+      }
     }
   }
 };

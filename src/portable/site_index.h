@@ -35,6 +35,19 @@ struct SiteIndex {
     return node;
   }
 
+  // The leaves of two keys that often share one, with the loads of both descents in flight together.
+  SPCONV_HD void leaves(uint64_t low_key, uint64_t high_key, Node& low, Node& high) const {
+    const bool apart = (low_key ^ high_key) >> kNodeBits != 0;
+    low = nodes[low_key >> (kNodeBits * depth)];
+    high = apart ? nodes[high_key >> (kNodeBits * depth)] : Node{0, 0};
+    SPCONV_ROLLED
+    for (int shift = kNodeBits * (depth - 1); shift > 0; shift -= kNodeBits) {
+      low = low.has(low_key >> shift) ? nodes[low.child(low_key >> shift)] : Node{0, 0};
+      high = high.has(high_key >> shift) ? nodes[high.child(high_key >> shift)] : Node{0, 0};
+    }
+    if (!apart) high = low;
+  }
+
   // The first row on the site, or -1.
   SPCONV_HD int32_t row(Node leaf, uint64_t key) const {
     if (!leaf.has(key)) return -1;

@@ -16,8 +16,18 @@ class Rulebooks : public WithLayers {
       entries.at(pair.tap * table.pitch() + (reverse ? pair.input : pair.output)) = reverse ? pair.output : pair.input;
       ++counts[pair.tap];
     }
-    const auto size = static_cast<int64_t>(entries.size());
-    ASSERT_EQ(download(table.entries(context), size), entries);
+    ASSERT_EQ(download(table.entries(context), static_cast<int64_t>(entries.size())), entries);
+    // The taps that have no list of their own must be the mirror images of those that have.
+    for (int tap = table.lists(); tap < table.taps(); ++tap) {
+      const int mirror = table.taps() - 1 - tap;
+      ASSERT_EQ(counts[tap], counts[mirror]);
+      for (int64_t row = 0; row < table.rows(); ++row) {
+        const int32_t source = entries[tap * table.pitch() + row];
+        if (source >= 0) ASSERT_EQ(entries[mirror * table.pitch() + source], row);
+      }
+    }
+    counts.resize(table.lists());
+    const int64_t size = table.lists() * table.pitch();
     ASSERT_EQ(table.host_pair_counts(context), counts);
 
     const std::vector<int32_t> rows = download(table.pairs(context).rows.on(context), size);
