@@ -9,7 +9,7 @@ export SPCONV_BUILD_DIR ?= build/extension
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
-JOBS := $(or $(MAX_JOBS),$(shell nproc))
+JOBS := $(or $(MAX_JOBS),$(shell env -u OMP_NUM_THREADS nproc))
 
 # The PyTorch that is tested on GPUs, or the last that PyPI has for a CUDA 12 toolkit.
 NVCC := $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc,$(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc))

@@ -152,7 +152,9 @@ class SparseConvolution(WindowedLayer):
                 arguments = native_arguments(norm, relu, sites.rows)
                 if arguments is not None:
                     rulebook = sites.rulebook(plan.matrix_window)[0]
-                    out._features = _C.conv_norm(features, weight, bias, rulebook, False, False, False, True, *arguments)
+                    out._features = _C.conv_norm(
+                        features, weight, bias, rulebook, False, False, False, True, *arguments
+                    )
                     return out
             features = self._pointwise(features, weight, bias)
         else:
