@@ -17,10 +17,8 @@ constexpr int kThreads = 512;
 constexpr int kNodesPerThread = 4;
 constexpr uint32_t kNoRow = ~0U;
 
-constexpr uint64_t kPending = ~uint64_t{0};
-
 struct Tally {
-  uint64_t bits;  // kPending until the block has counted them
+  uint64_t bits;
   uint32_t bad_row;
 };
 
@@ -54,8 +52,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int64_t row = thread; row < keys.rows; row += threads) {
       if (!keys.admit(row)) bad_row = min(bad_row, static_cast<uint32_t>(row));
     }
-    if (__syncthreads_or(bad_row != kNoRow))
-      bad_row = Reduce(reduce_storage).Reduce(Totals{0, 0, bad_row}, Combine{}).bad_row;
   }
 
   int64_t begin = 0;
@@ -63,7 +59,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int level = 0; level < layout.depth; ++level) {
     for (int64_t i = begin + thread; i < end; i += threads) nodes[i] = {0, 0};
     grid.sync();
-    if (threadIdx.x == 0) tallies[blockIdx.x] = {kPending, bad_row};
     for (int64_t row = thread; row < keys.rows; row += threads) keys.mark(layout, level, row);
     grid.sync();
 
@@ -71,22 +66,17 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int64_t slice = ceil_div(end - begin, gridDim.x);
     const int64_t slice_begin = begin + blockIdx.x * slice;
     const int64_t slice_end = min(end, slice_begin + slice);
-    Totals own = {0, 0, kNoRow};
+    Totals own = {0, 0, bad_row};
 #pragma unroll 4
     for (int64_t i = slice_begin + threadIdx.x; i < slice_end; i += kThreads) own.all += __popc(nodes[i].bits);
     own = Reduce(reduce_storage).Reduce(own, Combine{});
-    if (threadIdx.x == 0) *static_cast<volatile uint64_t*>(&tallies[blockIdx.x].bits) = own.all;
-    __syncthreads();
+    if (threadIdx.x == 0) tallies[blockIdx.x] = {own.all, own.bad_row};
+    grid.sync();
 
-    // Polling the tallies saves a round trip over synchronizing the grid and then reading them.
     Totals seen = {0, 0, kNoRow};
     if (threadIdx.x < gridDim.x) {
-      const volatile Tally& tally = tallies[threadIdx.x];
-      seen.bad_row = tally.bad_row;
-      do {
-        seen.all = tally.bits;
-      } while (seen.all == kPending);
-      seen.before = threadIdx.x < blockIdx.x ? seen.all : 0;
+      const Tally tally = tallies[threadIdx.x];
+      seen = {threadIdx.x < blockIdx.x ? tally.bits : 0, tally.bits, tally.bad_row};
     }
     seen = Reduce(reduce_storage).Reduce(seen, Combine{});
     if (threadIdx.x == 0) totals = seen;
