@@ -44,7 +44,7 @@ def can_trace() -> bool:
     Otherwise each rulebook would break the graph in the middle of a layer, and eager mode is faster than the pieces.
     """
     # Older compilers must not reach the call: PyTorch 2.4 overwrites a function with its constant result.
-    return _TORCH_CAN_TRACE and _sizes_may_depend_on_data()
+    return _TORCH_CAN_TRACE and _sizes_may_depend_on_data()  # type: ignore[no-any-return]
 
 
 _REASON = (
