@@ -35,6 +35,10 @@ std::shared_ptr<void> Context::allocate(size_t bytes) const {
   return {::operator new(bytes), [](void* memory) { ::operator delete(memory); }};
 }
 
+void Context::record_use([[maybe_unused]] const std::shared_ptr<void>& memory) const {
+  if constexpr (cuda::kBuilt) cuda::record_use(*this, memory);
+}
+
 void Context::parallel_for(int64_t count, int64_t /*grain*/, const std::function<void(int64_t, int64_t)>& body) const {
   body(0, count);
 }

@@ -24,6 +24,12 @@ void validate(const Context& context, const Convolution& conv) {
           "the weight must have the features' dtype, or be fp32 beside 16-bit features");
 }
 
+void require_aligned(std::initializer_list<const void*> arrays) {
+  for (const void* array : arrays) {
+    require(reinterpret_cast<uintptr_t>(array) % 16 == 0, "a convolution's arrays must be aligned to 16 bytes");
+  }
+}
+
 Kernel kernel_for([[maybe_unused]] const Context& context, [[maybe_unused]] const Convolution& conv,
                   [[maybe_unused]] int in_channels, [[maybe_unused]] int out_channels) {
   if constexpr (cuda::kBuilt) {
@@ -35,6 +41,7 @@ Kernel kernel_for([[maybe_unused]] const Context& context, [[maybe_unused]] cons
 // Runs from the rulebook's inputs to its outputs, or back.
 void multiply(const Context& context, const Convolution& conv, bool reversed, const void* x, Weight weight, void* y,
               const Epilogue& epilogue) {
+  require_aligned({x, weight.data, y, epilogue.residual});
   const Rulebook& rulebook = *conv.rulebook;
   if ((reversed ? rulebook.input_rows() : rulebook.output_rows()) == 0) return;
   weight.mirrored = reversed && rulebook.is_symmetric();
@@ -77,6 +84,7 @@ void input_gradient(const Context& context, const Convolution& conv, const void*
 void weight_gradient(const Context& context, const Convolution& conv, const void* x, const void* y_grad,
                      void* weight_grad) {
   validate(context, conv);
+  require_aligned({x, y_grad, weight_grad});
   if (conv.weight_is_transposed) {
     Convolution adjoint = conv;
     std::swap(adjoint.in_channels, adjoint.out_channels);

@@ -12,6 +12,7 @@ constexpr bool kBuilt = false;
 #endif
 
 std::shared_ptr<void> allocate(const Context& context, size_t bytes);
+void record_use(const Context& context, const std::shared_ptr<void>& memory);
 void wait_for_stream(const Context& context, Stream other);
 void fill_bytes(const Context& context, void* target, int value, size_t bytes);
 void copy_bytes(const Context& context, void* target, const void* source, size_t bytes);

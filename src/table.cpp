@@ -66,9 +66,11 @@ const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context&
   const std::lock_guard lock(mutex_);
   if (sorted_.order) return &sorted_;
   if constexpr (cuda::kBuilt) {
-    const double cost = 14 + 8 * ((std::min(taps_, 32) + 8) / 9) + static_cast<double>(rows_) * (4 + taps_) * 4e-6;
+    const int passes = (std::min(taps_, 32) + 8) / 9;
+    const double cost = 14 + 8 * passes + static_cast<double>(rows_) * (4 + taps_) * 4e-6;
     forgone_ += saving;
-    if (context.is_cuda() && rows_ > 0 && forgone_ > cost) {
+    if (context.is_cuda() && rows_ > 0 && !tried_sorting_ && forgone_ > cost) {
+      tried_sorting_ = true;  // should memory run out, a retry does without
       sorted_ = cuda::make_sorted(context, *this);
       if (!keeps_entries_) entries_ = {};
       return &sorted_;

@@ -49,8 +49,8 @@ class Context {
   // still queued on stream(). The default takes it from the C++ heap or from CUDA's stream-ordered pool.
   virtual std::shared_ptr<void> allocate(size_t bytes) const;
 
-  // Says that memory allocated on another stream is in use on this one, for allocators that must know.
-  virtual void record_use(const std::shared_ptr<void>& /*memory*/) const {}
+  // Says that memory allocated on another stream is in use on this one, and may not be reused before that is done.
+  virtual void record_use(const std::shared_ptr<void>& memory) const;
 
   // Calls body(begin, end) on ranges that cover [0, count), each about `grain` long or longer. The default is serial.
   virtual void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) const;

@@ -1,4 +1,4 @@
-// Sparse convolution and its two gradients. Arrays are contiguous and on the context's device.
+// Sparse convolution and its two gradients. Arrays are contiguous, aligned to 16 bytes and on the context's device.
 #pragma once
 
 #include "spconv/rulebook.h"

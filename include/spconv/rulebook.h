@@ -55,7 +55,8 @@ class Table {
   const std::vector<int32_t>& host_pair_counts(const Context& context) const;  // waits for the device, once
 
   // Sorting pays only when enough arithmetic follows. Each caller says how many microseconds it would save, and gets
-  // null until the savings forgone exceed the cost. Results do not depend on which form a kernel reads.
+  // null until the savings forgone exceed the cost. With finite weights, results do not depend on which form a kernel
+  // reads.
   const Sorted* sorted_if_worthwhile(const Context& context, double saving) const;
 
  private:
@@ -70,6 +71,7 @@ class Table {
   mutable std::vector<int32_t> host_pair_counts_;
   mutable Sorted sorted_;
   mutable double forgone_ = 0;
+  mutable bool tried_sorting_ = false;
 };
 
 // Immutable. Duplicate coordinates: in a submanifold rulebook every row reads itself at the centre tap; everywhere
@@ -81,6 +83,14 @@ class Rulebook {
     int centre = -1;            // the tap at which each row reads itself; -1 if the table is not submanifold
     bool odd = false;           // every kernel size is odd
     Buffer<int32_t> first_row;  // [rows]: the first row on the same site; absent without duplicates
+
+    Submanifold() = default;
+    explicit Submanifold(const std::vector<int64_t>& kernel) : centre(0), odd(true) {
+      for (const int64_t size : kernel) {
+        centre = static_cast<int>(centre * size + size / 2);
+        odd = odd && size % 2 == 1;
+      }
+    }
   };
 
   // Waits for the device once: for the count of new sites, or for the input's validity.

@@ -72,8 +72,12 @@ def conv(
     inverse: bool,
     gather_scatter: bool,
     allow_tf32: bool,
+    weight_is_transposed: bool,
 ) -> Tensor:
-    """The weight is [out, *kernel, in]. Follows autocast, and PyTorch's own TF32 switch."""
+    """Follows autocast, and PyTorch's own TF32 switch.
+
+    The weight's shape is [out, *kernel, in]. If it is transposed, its memory is read as [in, *kernel, out].
+    """
 
 def conv_norm(
     features: Tensor,

@@ -150,8 +150,8 @@ void run(const Context& context, const Convolution& conv, const WeightProduct& p
   const DType operand = operand_dtype(context, conv.dtype);
   const PairLists pairs(context, table, conv.inverse);
   const std::vector<int32_t>& counts = table.host_pair_counts(context);
-  // cuBLAS 13.1 on Hopper gets this product wrong in 16 bits when the number of pairs is 1 modulo 128.
-  const int multiple = context.is_cuda() ? 64 : 1;
+  // cuBLAS 13.1 on Hopper gets this product wrong in 16 bits when the number of pairs is just past a multiple of 128.
+  const int multiple = context.is_cuda() ? 256 : 1;
   const int64_t most = round_up(int64_t{*std::max_element(counts.begin(), counts.end())}, multiple);
 
   const Bytes x(context, most * in * size_of(operand));

@@ -142,11 +142,7 @@ std::shared_ptr<Rulebook> build_submanifold(const Context& context, std::shared_
                                             const Geometry& geometry) {
   require_same_device(context, *sites);
   const Window window(geometry, geometry.output_grid(sites->grid()));
-  Rulebook::Submanifold submanifold{0, true, {}};
-  for (const Window::Axis& axis : window.axes) {
-    submanifold.centre = submanifold.centre * axis.kernel + axis.kernel / 2;
-    submanifold.odd = submanifold.odd && axis.kernel % 2 == 1;
-  }
+  Rulebook::Submanifold submanifold(geometry.kernel);
 
   const int taps = geometry.taps();
   const int64_t rows = sites->rows();

@@ -50,8 +50,9 @@ struct Half {
     return __half2float(__ushort_as_half(bits));
 #else
     const uint32_t shifted = (bits & 0x7fffU) << 13;
-    const float magnitude =
-        shifted >= 0x0f800000U ? bit_cast<float>(shifted | 0x7f800000U) : bit_cast<float>(shifted) * 0x1p112F;
+    float magnitude = static_cast<float>(bits & 0x3ffU) * 0x1p-24F;  // subnormal
+    if (shifted >= 0x00800000U)
+      magnitude = bit_cast<float>(shifted + (shifted >= 0x0f800000U ? 0x70000000U : 0x38000000U));
     return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
 #endif
   }

@@ -1,43 +1,29 @@
-#include <algorithm>
-#include <numeric>
-
 #include "bytes.h"
 #include "dataflow.h"
 #include "portable/for_each.h"
 #include "portable/scalar.h"
-
-#ifdef __CUDACC__
-#include <cub/device/device_radix_sort.cuh>
-#endif
+#include "portable/sort.h"
 
 namespace spconv::detail {
 
 namespace {
-struct Count {
+struct KeyBySite {
+  const int32_t* first_row;
+  uint64_t* keys;
   int32_t* rows;
-  SPCONV_HD void operator()(int64_t row) const { rows[row] = static_cast<int32_t>(row); }
+
+  SPCONV_HD void operator()(int64_t row) const {
+    keys[row] = first_row[row];
+    rows[row] = static_cast<int32_t>(row);
+  }
 };
 
 // The rows ordered by site, and ascending within one.
 Buffer<int32_t> rows_by_site(const Context& context, int64_t rows, const int32_t* first_row) {
+  Buffer<uint64_t> keys(context, rows);
   Buffer<int32_t> order(context, rows);
-  for_each(context, rows, Count{order.on(context)});
-#ifdef __CUDACC__
-  if (context.is_cuda()) {
-    const Buffer<int32_t> keys(context, rows);
-    Buffer<int32_t> sorted(context, rows);
-    size_t bytes = 0;
-    const auto sort = [&](void* scratch) {
-      cuda::check(cub::DeviceRadixSort::SortPairs(scratch, bytes, first_row, keys.on(context), order.on(context),
-                                                  sorted.on(context), static_cast<int>(rows), 0, 32, context.stream()));
-    };
-    sort(nullptr);
-    sort(Bytes(context, bytes).on(context));
-    return sorted;
-  }
-#endif
-  std::stable_sort(order.on(context), order.on(context) + rows,
-                   [&](int32_t a, int32_t b) { return first_row[a] < first_row[b]; });
+  for_each(context, rows, KeyBySite{first_row, keys.on(context), order.on(context)});
+  sort_pairs(context, keys, order, rows, 31);
   return order;
 }
 

@@ -131,8 +131,8 @@ void check_has_memory(const at::Tensor& tensor) {
 
 at::Tensor packed(const at::Tensor& tensor) {
   check_has_memory(tensor);
-  const bool ready =
-      tensor.is_contiguous() && !tensor.is_neg() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  const bool ready = tensor.is_contiguous() && !tensor.is_neg() && !tensor._is_zerotensor() &&
+                     reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
   at::Tensor result = ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
   TORCH_CHECK_VALUE(result.numel() == 0 || result.storage().data() != nullptr,
                     "spconv was given a tensor without data, such as a FakeTensor");

@@ -31,6 +31,7 @@ bool torch_allows_tf32() {
 }
 
 Convolution describe(const Layer& layer, const at::Tensor& features, const at::Tensor& weight) {
+  TORCH_CHECK_VALUE(layer.rulebook, "the layer has no rulebook");
   TORCH_CHECK_VALUE(weight.device() == features.device(), "features are on ", features.device(),
                     ", but the weight is on ", weight.device());
   TORCH_CHECK_VALUE(weight.dim() >= 3 && weight.numel() > 0 &&
@@ -69,7 +70,7 @@ class Vectors {
                       " is on ", vector.device());
     TORCH_CHECK_VALUE(vector.numel() == weight_.size(0), name, " has ", vector.numel(), " values, but there are ",
                       weight_.size(0), " channels");
-    return {held_.emplace_back(vector.contiguous()).const_data_ptr(), dtype_of(vector, name)};
+    return {held_.emplace_back(packed(vector)).const_data_ptr(), dtype_of(vector, name)};
   }
 
  private:
@@ -197,7 +198,7 @@ struct Operands {
   at::Tensor x, weight;
 };
 
-// An fp32 weight is left as it is: the core rounds it on the way, and gives its gradient in fp32.
+// An fp32 weight is left as it is: the core rounds it where it multiplies in 16 bits, and gives its gradient in fp32.
 Operands autocast(const at::Tensor& features, const at::Tensor& weight) {
   dtype_of(features, "features");
   const at::DeviceType device = features.device().type();

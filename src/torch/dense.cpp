@@ -54,7 +54,8 @@ struct ToDense : torch::autograd::Function<ToDense> {
 
 at::Tensor dense_gradient(const at::Tensor& array, const Sites& sites, bool channels_first) {
   SPCONV_RECORD("dense_gradient");
-  if (array.is_neg()) return dense_gradient(array.resolve_neg(), sites, channels_first);
+  check_has_memory(array);
+  if (array.is_neg() || array._is_zerotensor()) return dense_gradient(packed(array), sites, channels_first);
   const TorchContext context(array.device());
   const int64_t channels = array.size(channels_first ? 1 : -1);
   at::Tensor features = context.empty({sites.rows(), channels}, array.scalar_type());

@@ -110,8 +110,9 @@ void define_convolution(py::module_& module) {
   module.def(
       "conv",
       [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
-         bool gather_scatter, bool allow_tf32) {
-        return conv({std::move(rulebook), inverse, gather_scatter, allow_tf32}, features, weight, or_undefined(bias));
+         bool gather_scatter, bool allow_tf32, bool weight_is_transposed) {
+        return conv({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed}, features, weight,
+                    or_undefined(bias));
       },
       WithoutGil());
   module.def(

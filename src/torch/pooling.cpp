@@ -76,9 +76,10 @@ struct MaxPool : torch::autograd::Function<MaxPool> {
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list saved = ctx->get_saved_variables();
     const RulebookPtr rulebook = take<Rulebook>(ctx);
-    const bool overwritten = ctx->saved_data["watch"].toTensor()._version() != 0;
+    // A second derivative keeps y for later, when it may yet be overwritten.
+    const bool recompute = ctx->saved_data["watch"].toTensor()._version() != 0 || at::GradMode::is_enabled();
     const at::Tensor y =
-        overwritten ? maximum(saved[0].detach(), *rulebook, ctx->saved_data["floor_at_zero"].toBool()) : saved[1];
+        recompute ? maximum(saved[0].detach(), *rulebook, ctx->saved_data["floor_at_zero"].toBool()) : saved[1];
     return {MaxPoolDerivative::apply(grads[0], saved[0], y, rulebook, true), {}, {}};
   }
 };

@@ -103,11 +103,8 @@ std::shared_ptr<Rulebook> borrow_rulebook(const at::Tensor& table, const at::Ten
     TORCH_CHECK_VALUE(c10::multiply_integers(submanifold_kernel) == table.size(0) && input_rows == output_rows &&
                           (first_row.numel() == 0 || first_row.numel() == output_rows),
                       "this is not a submanifold rulebook for kernel ", submanifold_kernel);
-    submanifold = {0, true, borrow(first_row, "first_row")};
-    for (const int64_t size : submanifold_kernel) {
-      submanifold.centre = static_cast<int>(submanifold.centre * size + size / 2);
-      submanifold.odd = submanifold.odd && size % 2 == 1;
-    }
+    submanifold = Rulebook::Submanifold(submanifold_kernel.vec());
+    submanifold.first_row = borrow(first_row, "first_row");
   }
   return std::make_shared<Rulebook>(TorchContext(table.device()).device(), borrow(table, "the table"),
                                     static_cast<int>(table.size(0)), output_rows, input_rows, std::move(submanifold));

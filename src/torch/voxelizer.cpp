@@ -17,7 +17,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxeli
   const Context serial;
   const Context& context = torch_context.is_cuda() ? torch_context : serial;
 
-  const at::Tensor source = points.contiguous();
+  const at::Tensor source = packed(points);
   const Voxelization voxelization(
       context, grid, {source.const_data_ptr(), dtype, source.size(0), static_cast<int>(source.size(1))}, max_voxels);
 

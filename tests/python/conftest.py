@@ -23,6 +23,3 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _repeatable():
     torch.manual_seed(0)
-    # Pointwise layers are PyTorch's own GEMM, which by default may sum in 16 bits.
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False

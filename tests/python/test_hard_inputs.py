@@ -333,3 +333,27 @@ def test_graph_capture_is_refused(name):
             ):
                 layer(tensor)
         assert_same_bits(outcome(layer, fresh), expected)
+
+
+@pytest.mark.parametrize("name", ["subm", "max-pool", "avg-pool", "dense"])
+def test_a_gradient_that_pytorch_knows_to_be_zero(name, device):
+    """The derivative of sgn, which a gradient penalty on an L1 loss meets, is a tensor without memory."""
+    x = sparse(random_sites(device=device))
+    features = x.features.detach().requires_grad_()
+    out = LAYERS[name](4).to(device)(x.replace_feature(features))
+    (gradient,) = torch.autograd.grad(getattr(out, "features", out).sgn().sum(), features)
+    assert torch.equal(gradient, torch.zeros_like(features))
+
+
+def test_second_derivative_of_a_max_pool_whose_result_is_then_overwritten(device):
+    x = sparse(random_sites(device=device))
+    results = []
+    for overwrite in False, True:
+        features = x.features.detach().requires_grad_()
+        y = sp.SparseMaxPool3d(2)(x.replace_feature(features)).features
+        upstream = torch.ones_like(y, requires_grad=True)
+        (gradient,) = torch.autograd.grad(y, features, upstream, create_graph=True)
+        y.add_(overwrite)
+        results += torch.autograd.grad(gradient.sum(), upstream)
+    assert results[0].any()
+    assert torch.equal(*results)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import spconv
 import spconv.pytorch as sp
 from cases import KINDS, assert_same_bits, check_conv, outcome, paths, random_sites, sparse, taking, usual_geometry
 from reference import Geometry, Pairs
@@ -165,3 +166,19 @@ def test_offsets_past_32_bits():
     assert feature_grad[:-side].amax() == 0 == feature_grad[:-side].amin()
     del features, y, upstream, feature_grad
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("rows", [2561, 12_802, 140_000])
+@pytest.mark.parametrize("api", [sp, spconv], ids=["2.x", "1.x"])
+@pytest.mark.parametrize("algo", [sp.ConvAlgo.Native, sp.ConvAlgo.MaskImplicitGemm], ids=str)
+@pytest.mark.parametrize("channels", [(16, 16), (128, 96)], ids=str)
+def test_pointwise_layers_at_row_counts_that_cublas_gets_wrong(channels, algo, api, rows):
+    layer = api.SubMConv3d(*channels, 1, bias=False, algo=algo).to(DEVICE)
+    layer.weight.data.random_(-1, 2)
+    features, upstream = (torch.empty(rows, width, dtype=HALF, device=DEVICE).random_(-1, 2) for width in channels)
+    with torch.autocast(DEVICE, HALF):
+        y = layer(sparse(scene(rows), features.requires_grad_(), HALF, api)).features
+    actual = [y, *torch.autograd.grad(y, [features, layer.weight], upstream)]
+    x, matrix, upstream = features.double(), layer.weight.view(channels).double(), upstream.double()
+    for result, expected in zip(actual, [x @ matrix, upstream @ matrix.t(), x.t() @ upstream], strict=True):
+        assert torch.equal(result.double().reshape(expected.shape), expected)

@@ -21,7 +21,7 @@ from spconv.pytorch._layer import WindowedLayer
 from spconv.pytorch._operators import ops
 from spconv.pytorch._sites import Coordinates
 from spconv.pytorch._window import Fields, describe, fields_of
-from spconv.pytorch.conv import SparseConvolution
+from spconv.pytorch.conv import SparseConvolution, _runs_in_16_bits_on_cuda
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import SparseSequential
 from spconv.pytorch.pool import _SparseAvgPool, _SparseMaxPool
@@ -233,12 +233,20 @@ def conv(layer: SparseConvolution, x: SparseConvTensor, add_input: SparseConvTen
     window = _window(layer)
     weight: Tensor = layer.weight
     is_pointwise = math.prod(layer.kernel_size) == 1 and (layer.subm or layer._keeps_sites())
-    if is_pointwise and not (layer.inverse and x.find_indice_pair(layer.indice_key) is not None):
+    keeps_rows = is_pointwise and not (layer.inverse and x.find_indice_pair(layer.indice_key) is not None)
+    identity = (_C.SUBMANIFOLD, *window[1:])
+    if keeps_rows and not _runs_in_16_bits_on_cuda(x._features):
         out = x.replace_feature(layer._pointwise(x._features, weight, layer.bias))
         if x.indices.dtype is not torch.int32:  # narrowed by an operator that checks them
-            out.indices = _build(x.indices, x._shape, x.batch_size, (_C.SUBMANIFOLD, *window[1:])).out_indices
+            out.indices = _build(x.indices, x._shape, x.batch_size, identity).out_indices
     else:
-        out, rulebook, (kind, kernel, *_) = _route(layer, x, window)
+        if keeps_rows:
+            out, (kind, kernel, *_) = x.replace_feature(x._features), identity
+            rulebook = _build(x.indices, x._shape, x.batch_size, identity)
+            if x.indices.dtype is not torch.int32:
+                out.indices = rulebook.out_indices
+        else:
+            out, rulebook, (kind, kernel, *_) = _route(layer, x, window)
         if is_pointwise and layer.groups == 1:
             weight = weight.reshape(1, layer.in_channels, layer.out_channels).permute(2, 0, 1)
         arguments = (

@@ -46,10 +46,8 @@ class Plan:
         self.is_pointwise = math.prod(layer.kernel_size) == 1 and (layer.subm or layer._keeps_sites())
         # Every spconv release reads such a weight's memory as [in, out], whatever its shape says.
         self.reads_weight_as_matrix = self.is_pointwise and not self.is_grouped
-        self.weight_is_native = layer._layout == "KRSC" and not self.reads_weight_as_matrix
-        # The window that lets the convolution kernels multiply by that matrix, where nothing else is left to do.
-        is_product = self.reads_weight_as_matrix and layer._layout == "KRSC" and not self.activates
-        self.matrix_window = window_of(layer.ndim, 1, subm=True) if is_product else None
+        self.weight_is_native = layer._layout == "KRSC"
+        self.identity = window_of(layer.ndim, 1, subm=True)
 
 
 def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

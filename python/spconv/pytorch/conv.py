@@ -22,8 +22,8 @@ from spconv.pytorch.core import SparseConvTensor
 _NATIVE = ConvAlgo.Native
 
 
-def _is_16_bit_inference(features: Tensor, norm: nn.BatchNorm1d) -> bool:
-    return not (norm.training or torch.is_grad_enabled()) and features.is_cuda and features.element_size() == 2
+def _runs_in_16_bits_on_cuda(features: Tensor) -> bool:
+    return features.is_cuda and (features.element_size() == 2 or torch.is_autocast_enabled("cuda"))
 
 
 class SparseConvolution(WindowedLayer):
@@ -135,6 +135,7 @@ class SparseConvolution(WindowedLayer):
         plan = self._plan_for(x)
         features = x._features
         weight: Any
+        rulebook: _C.Rulebook | None
         try:  # nn.Module's attribute lookup costs a microsecond
             parameters = self._parameters
             weight, bias = parameters["weight"], parameters["bias"]
@@ -147,21 +148,17 @@ class SparseConvolution(WindowedLayer):
             sites.native.validate()
             out = self._output_like(x)
             out._coordinates = coordinates
-            # In inference, folding the norm into a kernel of ours takes the host half the time of a GEMM and a norm.
-            if norm is not None and plan.matrix_window is not None and _is_16_bit_inference(features, norm):
-                arguments = native_arguments(norm, relu, sites.rows)
-                if arguments is not None:
-                    rulebook = sites.rulebook(plan.matrix_window)[0]
-                    out._features = _C.conv_norm(
-                        features, weight, bias, rulebook, False, False, False, True, *arguments
-                    )
-                    return out
-            features = self._pointwise(features, weight, bias)
+            # cuBLAS 13.1 on Hopper gets the 16-bit weight gradient wrong for some row counts, and cannot fold a norm.
+            rulebook = sites.rulebook(plan.identity)[0] if _runs_in_16_bits_on_cuda(features) else None
         else:
             out, rulebook = self._route(x, plan)
+
+        if rulebook is None:
+            features = self._pointwise(features, weight, bias)
+        else:
             if not plan.weight_is_native:
                 weight = self._native_weight(x, weight, plan)
-            inverse = plan.inverse
+            inverse, transposed = plan.inverse, plan.reads_weight_as_matrix and plan.weight_is_native
             gather, tf32 = (x.force_algo or plan.algo) is _NATIVE, constants.SPCONV_ALLOW_TF32
             if plan.is_grouped:
                 features = self._convolve_groups(features, weight, bias, rulebook, gather)
@@ -172,10 +169,10 @@ class SparseConvolution(WindowedLayer):
                     arguments = native_arguments(norm, relu, len(features) if known is None else known.rows)
                     if arguments is not None:
                         out._features = _C.conv_norm(
-                            features, weight, bias, rulebook, inverse, gather, tf32, False, *arguments
+                            features, weight, bias, rulebook, inverse, gather, tf32, transposed, *arguments
                         )
                         return out
-                features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32)
+                features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32, transposed)
 
         if add_input is not None:
             if add_input._features.shape != features.shape:
@@ -212,7 +209,7 @@ class SparseConvolution(WindowedLayer):
         self, features: Tensor, weight: Tensor, bias: Tensor | None, rulebook: _C.Rulebook, gather: bool
     ) -> Tensor:
         groups, tf32 = self._groups(features, weight, bias), constants.SPCONV_ALLOW_TF32
-        return torch.cat([_C.conv(*group, rulebook, self.inverse, gather, tf32) for group in groups], 1)
+        return torch.cat([_C.conv(*group, rulebook, self.inverse, gather, tf32, False) for group in groups], 1)
 
     def _groups(
         self, features: Tensor, weight: Tensor, bias: Tensor | None

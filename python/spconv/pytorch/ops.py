@@ -87,4 +87,5 @@ def indice_conv(
     if _tracing_state():
         raise _tracing_error()
     features, rulebook = rulebook_of(features, indice_pairs, indice_pair_num, int(num_activate_out), inverse, subm)
-    return _C.conv(features, filters, None, rulebook, False, algo is ConvAlgo.Native, constants.SPCONV_ALLOW_TF32)
+    gather = algo is ConvAlgo.Native
+    return _C.conv(features, filters, None, rulebook, False, gather, constants.SPCONV_ALLOW_TF32, False)
