@@ -1,5 +1,7 @@
 """Checkpoints of every spconv release load, and give the outputs that they gave there."""
 
+import runpy
+
 import pytest
 import torch
 from torch import nn
@@ -20,7 +22,7 @@ def model(*layers, api=sp):
 def saved_by(layout, net):
     """The checkpoint that a release with this layout would hold for a `spconv.pytorch` network."""
     state = {key: value.clone() for key, value in net.state_dict().items()}
-    for name, layer in net.named_modules():
+    for name, layer in net.named_modules(remove_duplicate=False):
         if isinstance(layer, sp.conv.SparseConvolution):
             weight = state[f"{name}.weight"]
             moved = {"KRSC": weight, "RSKC": weight.movedim(0, -2), "RSCK": weight.movedim(0, -1)}[layout]
@@ -84,6 +86,39 @@ def test_release_2_1_stored_large_kernels_in_another_layout(stem):
     original, loaded = model(stem, SQUARE), model(stem, SQUARE)
     loaded.load_state_dict(saved_by("KRSC", original) | {"0.conv.weight": saved_by("RSKC", original)["0.conv.weight"]})
     assert_equivalent(loaded, original)
+
+
+def test_release_2_1_stored_native_layers_in_another_layout():
+    """SphereFormer asks for the Native algorithm in its strided layers only."""
+    original, loaded = (model(SQUARE, (*SQUARE, 1, 0, 1, 1, True, None, sp.ConvAlgo.Native)) for _ in range(2))
+    loaded.load_state_dict(saved_by("KRSC", original) | {"1.conv.weight": saved_by("RSKC", original)["1.conv.weight"]})
+    assert_equivalent(loaded, original)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("shared", ["layer", "weight"])
+@pytest.mark.parametrize("layout", ["RSCK", "RSKC"])
+def test_a_weight_with_two_names_is_converted_once(layout, shared, assign):
+    original, loaded = (model(SQUARE, SQUARE, DECIDER) for _ in range(2))
+    for net in original, loaded:
+        if shared == "layer":
+            net[1] = net[0]
+        else:
+            net[1].conv.weight = net[0].conv.weight
+    loaded.load_state_dict(saved_by(layout, original), assign=assign)
+    assert_equivalent(loaded, original)
+
+
+def test_converting_a_checkpoint_with_other_keys_is_refused():
+    net = model(SQUARE)
+    wrapped = {f"module.{key}": value for key, value in saved_by("RSCK", net).items()}
+    with pytest.raises(ValueError, match=r"'0\.conv\.weight'.*'module\.0\.conv\.weight'"):
+        sp.convert_state_dict(net, wrapped, "RSCK")
+
+
+def test_the_environment_names_the_layout(monkeypatch):
+    monkeypatch.setenv("SPCONV_SAVED_WEIGHT_LAYOUT", "RSKC")
+    assert runpy.run_path(spconv.constants.__file__)["SAVED_WEIGHT_LAYOUT"] == "RSKC"
 
 
 @pytest.mark.parametrize("layout", ["RSCK", "RSKC"])

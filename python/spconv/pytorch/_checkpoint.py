@@ -116,11 +116,17 @@ def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any], layout: 
     from spconv.pytorch.conv import SparseConvolution  # which imports this module
 
     evidence = _Evidence()
-    layers = {}
-    for name, layer in model.named_modules(remove_duplicate=False):
-        key = f"{name}.weight" if name else "weight"
-        if isinstance(layer, SparseConvolution) and evidence.weigh(layer, key, state_dict.get(key)):
-            layers[key] = layer
+    layers = {
+        f"{name}.weight" if name else "weight": layer
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, SparseConvolution)
+    }
+    if layers and state_dict.keys().isdisjoint(layers):
+        raise ValueError(
+            f"state_dict has none of the model's convolution weights, such as {next(iter(layers))!r}; "
+            f"its keys begin with {list(state_dict)[:3]}"
+        )
+    layers = {key: layer for key, layer in layers.items() if evidence.weigh(layer, key, state_dict.get(key))}
     source = evidence.preferred() if layout is None else _checked_layout(layout)
 
     converted = OrderedDict(state_dict)
@@ -176,10 +182,12 @@ class _Load:
 
     def _correct_guesses(self, source: str) -> None:
         guesses, self._guesses = self._guesses, []
+        seen = set()  # a weight may have several names, and correcting it twice would undo the correction
         for reference, key, assumed in guesses:
             layer = reference()
-            if layer is None:
+            if layer is None or id(layer.weight) in seen:
                 continue
+            seen.add(id(layer.weight))
             old = _layout(layer, source)
             if old != assumed:
                 with torch.no_grad():
