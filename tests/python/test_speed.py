@@ -1,0 +1,50 @@
+"""The host's work: none that only a first call does, and little in any call."""
+
+import subprocess
+import sys
+import timeit
+from pathlib import Path
+
+import torch
+
+import spconv.pytorch as sp
+from cases import outcome, random_sites, sparse
+
+
+def first_calls():
+    """Fails if a first call, in the process or for a voxel count, starts a program or does more than a second call."""
+    net = sp.SparseSequential(sp.SubMConv3d(16, 16, 3), sp.SparseConv3d(16, 16, 3, 2, 1))
+    events = []
+    sys.addaudithook(lambda event, _: events.append(event))
+    outcome(net, sparse(random_sites(100), 16))
+    assert not {"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.fork"} & set(events)
+
+    def operators(rows):
+        x = sparse(random_sites(rows), 16)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+            outcome(net, x)
+        return sorted(event.name for event in trace.events() if event.name.startswith(("spconv::", "aten::")))
+
+    for rows in 137, 500:
+        first = operators(rows)
+        assert "spconv::conv" in first
+        assert first == operators(rows)
+
+
+def test_first_calls_neither_compile_nor_search():
+    code = "import sys; sys.path[:0] = sys.argv[1:]; import test_speed; test_speed.first_calls()"
+    folders = [str(Path(__file__).parent), str(Path(sp.__file__).parents[2])]
+    subprocess.run([sys.executable, "-c", code, *folders], check=True)
+
+
+def test_a_few_sites_in_large_grids_cost_the_host_little(device):
+    """Measured against a dense layer on as many rows, so that the bound holds on a slow or busy machine."""
+    x = sparse(random_sites(10, (124, 124), 64, device=device), 16)
+    layer, linear = sp.SubMConv2d(16, 16, 3).to(device), torch.nn.Linear(16, 16).to(device)
+    with torch.no_grad():
+        pairs = [
+            [timeit.timeit(call, number=1) for call in (lambda: layer(x), lambda: linear(x.features))]
+            for _ in range(500)
+        ]
+    ours, dense = map(min, zip(*pairs, strict=True))
+    assert ours < 15 * dense
