@@ -164,6 +164,32 @@ def test_input_past_a_limit_is_refused(shape, kernel, message, device):
         sp.SubMConv3d(1, 1, kernel).to(device)(listed([[0, 0, 0, 0]], [1], shape, device=device))
 
 
+@every_layer
+def test_too_many_rows_are_refused_before_any_copy(name, device):
+    rows, one = 2**31 - 1023, torch.zeros(1, 4, device=device)
+    x = sp.SparseConvTensor(one.expand(rows, 4), one.int().expand(rows, 4), [8] * 3, 1)
+    with pytest.raises(ValueError, match=rf"{rows} rows.*{rows - 1}"):
+        LAYERS[name](4).to(device)(x)
+
+
+def test_too_many_points_are_refused_before_any_copy(device):
+    voxelizer = sp.utils.PointToVoxel([1] * 3, [0, 0, 0, 4, 4, 4], 4, 10, 5, device)
+    with pytest.raises(ValueError, match=rf"{2**31} rows.*{2**31 - 1024}"):
+        voxelizer(torch.zeros(1, 4, device=device).expand(2**31, 4))
+
+
+def test_the_limit_on_channels(device):
+    def run(in_channels, out_channels):
+        layer = sp.SubMConv1d(in_channels, out_channels, 3, bias=False).to(device)
+        nn.init.ones_(layer.weight)
+        return layer(listed([[0, 0]], [1] * in_channels, [2], device=device)).features
+
+    assert run(2**15, 1).sum() == run(1, 2**15).sum() == 2**15
+    for channels in (2**15 + 1, 1), (1, 2**15 + 1):
+        with pytest.raises(ValueError, match="32768 channels, not 32769"):
+            run(*channels)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @every_layer
 def test_memory_layout_does_not_matter(name, dtype, device):

@@ -52,6 +52,12 @@ def test_scatter_nd():
     assert out.tolist() == [[[0, 0], [3, 4]], [[1, 2], [0, 0]]]
 
 
+@pytest.mark.parametrize("index", [-1, 3])
+def test_scatter_nd_does_not_wrap(index, device):
+    with pytest.raises(ValueError, match=rf"axis 1 is {index}, outside \[0, 3\)"):
+        sp.core.scatter_nd(torch.tensor([[0, index]], device=device), torch.ones(1, 4, device=device), [2, 3, 4])
+
+
 def saved_and_loaded(x, **options):
     file = io.BytesIO()
     torch.save(x, file, **options)
@@ -139,6 +145,38 @@ def test_select_by_index():
     for chosen in torch.tensor([0, 2]), torch.tensor([True, False, True]):
         y = x.select_by_index(chosen)
         assert (y.dense().flatten().tolist(), y.indice_dict) == ([1, 0, 3], {})
+
+
+def test_selecting_a_row_that_does_not_exist(device):
+    x = listed([[0, 0], [0, 1]], [1, 2], [3], device=device)
+    with pytest.raises(ValueError, match="row is 2"):
+        x.select_by_index(torch.tensor([0, 2], device=device))
+    assert x.select_by_index(torch.tensor([-1], device=device)).features.tolist() == [[2]]
+
+
+def test_remove_duplicate_keeps_first_rows_in_their_order(device):
+    x = listed([[0, 2], [0, 2], [1, 2], [0, 0], [1, 2]], [1, 2, 3, 4, 5], [3], 2, device)
+    y = sp.spatial.RemoveDuplicate()(x)
+    assert (y.indices.tolist(), y.features.flatten().tolist()) == ([[0, 2], [1, 2], [0, 0]], [1, 3, 4])
+    y.features.sum().backward()
+    assert x.features.grad.flatten().tolist() == [1, 0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: functional.sparse_add(x, x.features),
+        lambda x: sp.JoinTable()([x, x.features]),
+        lambda x: sp.AddTable()([x, x.features]),
+        lambda x: sp.ToDense()(x.features),
+        lambda x: sp.spatial.RemoveDuplicate()(x.features),
+        lambda x: sp.SubMConv3d(4, 4, 3)(x, x.features),
+    ],
+    ids=["sparse_add", "JoinTable", "AddTable", "ToDense", "RemoveDuplicate", "add_input"],
+)
+def test_a_plain_tensor_in_place_of_a_sparse_one(call, request):
+    with pytest.raises(TypeError, match=f"{request.node.callspec.id} takes a SparseConvTensor, got Tensor"):
+        call(sparse(random_sites()))
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,13 @@ def test_keys_that_cannot_work(layer, message):
         layer(spconv.SubMConv3d(4, 4, 3, indice_key="a")(sparse(random_sites(), api=spconv)))
 
 
+def test_an_entry_written_by_hand_is_refused():
+    y = spconv.SparseConv3d(4, 4, 2, 2, indice_key="a")(sparse(random_sites(), api=spconv))
+    y.indice_dict["b"] = tuple(y.indice_dict["a"])
+    with pytest.raises(TypeError, match="'b' holds a tuple"):
+        spconv.SparseInverseConv3d(4, 4, 2, "b")(y)
+
+
 @pytest.mark.parametrize("module", [nn.Tanh(), nn.BatchNorm1d(4)], ids=["plain", "fused"])
 def test_sequential_stores_into_the_callers_tensor(module):
     x = sparse(random_sites(), api=spconv)

@@ -81,6 +81,11 @@ class SharedKeys(WindowedLayer):
             if self.inverse:
                 raise self._missing_key(x)
             return out, self._build(x, out, plan)
+        if not isinstance(entry, Entry):
+            raise TypeError(
+                f"indice_key {self.indice_key!r} holds a {type(entry).__name__} that no layer stored; "
+                "spconv.functional takes explicit pairs"
+            )
 
         source, target = (entry._output, entry._input) if self.inverse else (entry._input, entry._output)
         self._check_sites(x, source)

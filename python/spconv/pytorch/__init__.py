@@ -1,7 +1,7 @@
 """Sparse convolution for PyTorch, with the API of spconv 2.x."""
 
 from spconv.core import ConvAlgo
-from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, tables, utils
+from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, spatial, tables, utils
 from spconv.pytorch._checkpoint import convert_state_dict
 from spconv.pytorch._profile import profile
 from spconv.pytorch.conv import (
@@ -99,6 +99,7 @@ __all__ = [
     "ops",
     "pool",
     "profile",
+    "spatial",
     "tables",
     "utils",
 ]

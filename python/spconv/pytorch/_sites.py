@@ -17,6 +17,14 @@ from torch.compiler import is_dynamo_compiling
 from spconv._native import _C
 from spconv.pytorch._window import Window, window_of
 
+_MAX_ROWS = 2**31 - 1024  # kMaxRows
+
+
+def check_rows(name: str, tensor: Tensor) -> None:
+    """The core refuses too many rows as well, but only after a strided tensor has been copied for it."""
+    if tensor.shape[0] > _MAX_ROWS:
+        raise ValueError(f"{name} have {tensor.shape[0]} rows; the limit is {_MAX_ROWS}")
+
 
 class Forecast:
     """The window that next created sites from a layer's output, the last time that the layer ran.
@@ -64,6 +72,7 @@ class SiteSet:
 
     @staticmethod
     def of(indices: Tensor, shape: list[int], batch_size: int) -> SiteSet:
+        check_rows("indices", indices)
         return SiteSet(_C.Sites(indices, shape, batch_size), batch_size)
 
     def rulebook(self, window: Window, forecast: Forecast | None = None) -> tuple[_C.Rulebook, SiteSet]:

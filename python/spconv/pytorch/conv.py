@@ -17,7 +17,7 @@ from spconv.pytorch._checkpoint import convert_on_load, weight_shape
 from spconv.pytorch._layer import Plan, WindowedLayer
 from spconv.pytorch._norm import native_arguments, normalize
 from spconv.pytorch._window import Size
-from spconv.pytorch.core import SparseConvTensor
+from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 _NATIVE = ConvAlgo.Native
 
@@ -175,6 +175,7 @@ class SparseConvolution(WindowedLayer):
                 features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32, transposed)
 
         if add_input is not None:
+            _check_sparse("add_input", add_input)
             if add_input._features.shape != features.shape:
                 raise ValueError(f"add_input is {list(add_input._features.shape)}, the result {list(features.shape)}")
             features = features + add_input._features

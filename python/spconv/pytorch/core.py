@@ -41,15 +41,30 @@ def _check_indices(indices: Tensor) -> None:
         raise ValueError(f"indices must be [rows, 1 + ndim], got {list(indices.shape)}")
 
 
+def _check_sparse(taker: str, *values: object) -> None:
+    for value in values:
+        if not isinstance(value, SparseConvTensor):
+            raise TypeError(f"{taker} takes a SparseConvTensor, got {type(value).__name__}")
+
+
 def _integers(values: Iterable[Any]) -> list[int]:
     return [int(v) for v in (values.tolist() if isinstance(values, Tensor) else values)]
+
+
+def _check_range(name: str, values: Tensor, low: int, high: int) -> None:
+    """On CUDA, indexing answers a value out of range with an assertion that ends the context."""
+    if not is_dynamo_compiling() and (wrong := (values < low) | (values >= high)).any():
+        raise ValueError(f"{name} is {int(values[wrong][0])}, outside [{low}, {high})")
 
 
 def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor:
     """Zeros of the given shape with `updates` written at `indices` [..., n], which address the first n axes."""
     out = updates.new_zeros(tuple(shape))
     axes = indices.shape[-1]
-    out[indices.reshape(-1, axes).long().unbind(1)] = updates.reshape(indices.shape[:-1].numel(), *out.shape[axes:])
+    columns = indices.reshape(-1, axes).long().unbind(1)
+    for axis, (column, size) in enumerate(zip(columns, out.shape, strict=False)):
+        _check_range(f"an index on axis {axis}", column, 0, size)
+    out[columns] = updates.reshape(indices.shape[:-1].numel(), *out.shape[axes:])
     return out
 
 
@@ -211,6 +226,9 @@ class SparseConvTensor:
 
     def select_by_index(self, valid_indices: Tensor) -> Self:
         """The rows that an index tensor or a mask picks. Rulebooks are left behind, since they describe other rows."""
+        if isinstance(valid_indices, Tensor) and valid_indices.dtype in (torch.int32, torch.int64):
+            rows = len(self._features)
+            _check_range("a selected row", valid_indices.long(), -rows, rows)
         out = self.replace_feature(self._features[valid_indices])
         out.indices = self.indices[valid_indices]
         out.indice_dict = {}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from spconv.pytorch._norm import calls_may_be_skipped, is_plain, normalize
-from spconv.pytorch.core import SparseConvTensor
+from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -199,6 +199,7 @@ class ToDense(SparseModule):
     """`x.dense()`: [batch, channels, *spatial]."""
 
     def forward(self, x: SparseConvTensor) -> Tensor:
+        _check_sparse("ToDense", x)
         return x.dense()
 
 

@@ -13,7 +13,7 @@ from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._layer import WindowedLayer
 from spconv.pytorch._window import Size
-from spconv.pytorch.core import SparseConvTensor, _tracing_error, _tracing_state
+from spconv.pytorch.core import SparseConvTensor, _check_sparse, _tracing_error, _tracing_state
 from spconv.pytorch.modules import SparseModule
 
 
@@ -84,8 +84,7 @@ class _SparseAvgPool(WindowedLayer):
 
 def _samples(x: SparseConvTensor) -> tuple[Tensor, ...]:
     """The features of each sample, with one row for each site."""
-    if not isinstance(x, SparseConvTensor):
-        raise TypeError(f"global pooling takes a SparseConvTensor, got {type(x).__name__}")
+    _check_sparse("global pooling", x)
     if _tracing_state():
         raise _tracing_error()
     sites = x._sites()[1]

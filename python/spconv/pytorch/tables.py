@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from spconv.pytorch.core import SparseConvTensor
+from spconv.pytorch.core import SparseConvTensor, _check_sparse
 from spconv.pytorch.functional import sparse_add
 from spconv.pytorch.modules import SparseModule
 
@@ -20,6 +20,7 @@ class _RowTable(SparseModule):
         """The tensor whose sites and rulebooks the result takes."""
         if not tensors:
             raise ValueError(f"{type(self).__name__} needs at least one tensor")
+        _check_sparse(type(self).__name__, *tensors)
         sizes = [(len(x.features), x.spatial_shape, x.batch_size) for x in tensors]
         if any(size != sizes[0] for size in sizes):
             raise ValueError(

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from spconv._native import _C
+from spconv.pytorch._sites import check_rows
 
 __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
 
@@ -95,6 +96,7 @@ class PointToVoxel:
             raise ValueError(f"the points are on {points.device}, but the voxelizer is on {self.device}")
         if points.dim() != 2 or points.shape[1] != self.num_point_features:
             raise ValueError(f"points must be [N, {self.num_point_features}], but have shape {list(points.shape)}")
+        check_rows("points", points)
         return _C.voxelize(
             points,
             self.vsize_xyz,
