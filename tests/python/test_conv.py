@@ -273,3 +273,10 @@ def test_initial_weights_fill_their_range():
     for parameter in layer.parameters():
         assert -bound <= parameter.min() < -0.9 * bound
         assert 0.9 * bound < parameter.max() <= bound
+
+
+def test_a_dilated_transposed_result_is_cropped(device):
+    layer = sp.SparseConvTranspose1d(1, 1, 3, stride=2, padding=1, dilation=2, bias=False).to(device)
+    layer.weight.data.copy_(torch.tensor([1, 2, 3]).view(1, 3, 1))
+    y = layer(listed([[0, 1], [0, 2]], [1, 10], [3], device=device))
+    assert y.dense().flatten().tolist() == [0, 1, 0, 2 + 10, 0]  # PyTorch goes on with 3 + 20 and 0
