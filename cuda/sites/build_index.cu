@@ -17,116 +17,147 @@ constexpr int kThreads = 512;
 constexpr int kNodesPerThread = 4;
 constexpr uint32_t kNoRow = ~0U;
 
-struct Tally {
-  uint64_t bits;
-  uint32_t bad_row;
+using Scan = cub::BlockScan<uint32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+template <class Body>
+__device__ __forceinline__ void share_out(int64_t begin, int64_t end, const Body& body) {
+  for (int64_t i = begin + int64_t{blockIdx.x} * kThreads + threadIdx.x; i < end; i += int64_t{gridDim.x} * kThreads)
+    body(i);
+}
+
+// One level's nodes, and this block's part of them.
+struct Level {
+  int64_t begin, end;
+
+  __device__ int64_t slice() const { return ceil_div(end - begin, gridDim.x); }
+  __device__ int64_t own_begin() const { return begin + blockIdx.x * slice(); }
+  __device__ int64_t own_end() const { return min(end, own_begin() + slice()); }
 };
+
+// Numbers the bits of the block's nodes. For each tile of them, reserve(bits) gives every thread the first number.
+template <class Reserve>
+__device__ __forceinline__ void number_bits(Node* nodes, const Level& level, const Reserve& reserve) {
+  __shared__ Scan::TempStorage storage;
+  const int64_t end = level.own_end();
+  for (int64_t tile = level.own_begin(); tile < end; tile += kThreads * kNodesPerThread) {
+    const int64_t mine = tile + threadIdx.x * kNodesPerThread;
+    uint32_t firsts[kNodesPerThread];
+#pragma unroll
+    for (int i = 0; i < kNodesPerThread; ++i) firsts[i] = mine + i < end ? __popc(nodes[mine + i].bits) : 0;
+    uint32_t bits;
+    Scan(storage).ExclusiveSum(firsts, firsts, bits);
+    const uint32_t first = reserve(bits);
+#pragma unroll
+    for (int i = 0; i < kNodesPerThread; ++i) {
+      if (mine + i < end) nodes[mine + i].first = first + firsts[i];
+    }
+    __syncthreads();
+  }
+}
+
+__device__ __forceinline__ void report(Findings* findings, int64_t distinct_sites) {
+  *static_cast<volatile int64_t*>(&findings->distinct_sites) = distinct_sites;
+}
+
+// The caller's sites keep the caller's order, so their ranks need not ascend. Blocks reserve numbers as they come,
+// which saves a pass over each level. `scratch` has the first bad row, then each level's count of bits.
+__global__ void __launch_bounds__(kThreads, 2)
+    build_index_kernel(const IndexLayout layout, const GivenKeys keys, uint32_t* scratch, Findings* findings) {
+  __shared__ uint32_t reserved;
+  const auto grid = cooperative_groups::this_grid();
+  uint32_t* const bad_row = scratch;
+  uint32_t* const counts = scratch + 1;
+
+  Level level{0, layout.top_nodes};
+  share_out(0, 1 + layout.depth, [&](int64_t i) { scratch[i] = i == 0 ? kNoRow : 0; });
+  share_out(0, level.end, [&](int64_t i) { layout.nodes[i] = {0, 0}; });
+  uint32_t own_bad_row = kNoRow;
+  share_out(0, keys.rows, [&](int64_t row) {
+    if (!keys.admit(row)) own_bad_row = min(own_bad_row, static_cast<uint32_t>(row));
+  });
+  grid.sync();
+  if (own_bad_row != kNoRow) atomicMin(bad_row, own_bad_row);
+
+  for (int depth = 0; depth < layout.depth; ++depth) {
+    share_out(0, keys.rows, [&](int64_t row) { keys.mark(layout, depth, row); });
+    grid.sync();
+    const bool leaves = depth == layout.depth - 1;
+    number_bits(layout.nodes, level, [&](uint32_t bits) {
+      if (threadIdx.x == 0) reserved = bits == 0 ? 0 : atomicAdd(counts + depth, bits);
+      __syncthreads();
+      if (leaves) return reserved;
+      const auto first = static_cast<uint32_t>(level.end + reserved);
+      for (uint32_t i = threadIdx.x; i < bits; i += kThreads) layout.nodes[first + i] = {0, 0};
+      return first;
+    });
+    grid.sync();
+    if (!leaves) level = {level.end, level.end + counts[depth]};
+  }
+
+  share_out(0, keys.rows, [&](int64_t row) { keys.claim(layout, row); });
+  if (blockIdx.x == gridDim.x - 1 && threadIdx.x == kThreads - 1) {
+    if (*bad_row != kNoRow) {
+      keys.describe(*bad_row, *findings);
+      __threadfence_system();
+    }
+    report(findings, counts[layout.depth - 1]);
+  }
+}
 
 struct Totals {
   uint64_t before, all;
-  uint32_t bad_row;
 };
 
-struct Combine {
-  __device__ Totals operator()(const Totals& a, const Totals& b) const {
-    return {a.before + b.before, a.all + b.all, min(a.bad_row, b.bad_row)};
-  }
+struct Add {
+  __device__ Totals operator()(const Totals& a, const Totals& b) const { return {a.before + b.before, a.all + b.all}; }
 };
 
-template <class Keys>
+// New sites ascend: each block counts the bits of its nodes, then numbers them from the sum of the blocks before it.
 __global__ void __launch_bounds__(kThreads, 2)
-    build_index_kernel(const IndexLayout layout, const Keys keys, Tally* tallies, Findings* findings) {
+    build_index_kernel(const IndexLayout layout, const ReachedKeys keys, uint32_t* block_bits, Findings* findings) {
   using Reduce = cub::BlockReduce<Totals, kThreads>;
-  using Scan = cub::BlockScan<uint32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Reduce::TempStorage reduce_storage;
-  __shared__ typename Scan::TempStorage scan_storage;
+  __shared__ Reduce::TempStorage storage;
   __shared__ Totals totals;
-
   const auto grid = cooperative_groups::this_grid();
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t threads = int64_t{gridDim.x} * kThreads;
-  Node* const nodes = layout.nodes;
 
-  uint32_t bad_row = kNoRow;
-  if constexpr (Keys::kGiven) {
-    for (int64_t row = thread; row < keys.rows; row += threads) {
-      if (!keys.admit(row)) bad_row = min(bad_row, static_cast<uint32_t>(row));
-    }
-  }
-
-  int64_t begin = 0;
-  int64_t end = layout.top_nodes;
-  for (int level = 0; level < layout.depth; ++level) {
-    for (int64_t i = begin + thread; i < end; i += threads) nodes[i] = {0, 0};
+  Level level{0, layout.top_nodes};
+  for (int depth = 0; depth < layout.depth; ++depth) {
+    share_out(level.begin, level.end, [&](int64_t i) { layout.nodes[i] = {0, 0}; });
     grid.sync();
-    for (int64_t row = thread; row < keys.rows; row += threads) keys.mark(layout, level, row);
+    share_out(0, keys.rows, [&](int64_t row) { keys.mark(layout, depth, row); });
     grid.sync();
 
-    // Each block counts the bits of one slice of the level, then numbers them from the sum of the slices before it.
-    const int64_t slice = ceil_div(end - begin, gridDim.x);
-    const int64_t slice_begin = begin + blockIdx.x * slice;
-    const int64_t slice_end = min(end, slice_begin + slice);
-    Totals own = {0, 0, bad_row};
+    Totals sums{};
+    const int64_t end = level.own_end();
 #pragma unroll 4
-    for (int64_t i = slice_begin + threadIdx.x; i < slice_end; i += kThreads) own.all += __popc(nodes[i].bits);
-    own = Reduce(reduce_storage).Reduce(own, Combine{});
-    if (threadIdx.x == 0) tallies[blockIdx.x] = {own.all, own.bad_row};
+    for (int64_t i = level.own_begin() + threadIdx.x; i < end; i += kThreads) sums.all += __popc(layout.nodes[i].bits);
+    sums = Reduce(storage).Reduce(sums, Add{});
+    // More bits than this are more sites than there may be, which is all that the host needs to know.
+    if (threadIdx.x == 0) block_bits[blockIdx.x] = static_cast<uint32_t>(min(sums.all, uint64_t{~0U}));
     grid.sync();
 
-    Totals seen = {0, 0, kNoRow};
-    if (threadIdx.x < gridDim.x) {
-      const Tally tally = tallies[threadIdx.x];
-      seen = {threadIdx.x < blockIdx.x ? tally.bits : 0, tally.bits, tally.bad_row};
-    }
-    seen = Reduce(reduce_storage).Reduce(seen, Combine{});
-    if (threadIdx.x == 0) totals = seen;
+    const uint32_t bits = threadIdx.x < gridDim.x ? block_bits[threadIdx.x] : 0;
+    sums = Reduce(storage).Reduce(Totals{threadIdx.x < blockIdx.x ? bits : 0, bits}, Add{});
+    if (threadIdx.x == 0) totals = sums;
     __syncthreads();
 
-    const bool leaves = level == layout.depth - 1;
-    if (leaves && thread == 0) {
-      if constexpr (Keys::kGiven) {
-        if (seen.bad_row != kNoRow) {
-          keys.describe(seen.bad_row, *findings);
-          __threadfence_system();
-        }
-      }
-      *static_cast<volatile int64_t*>(&findings->distinct_sites) = static_cast<int64_t>(seen.all);
-    }
-
-    auto next = static_cast<uint32_t>((leaves ? 0 : end) + totals.before);
-    for (int64_t tile = slice_begin; tile < slice_end; tile += kThreads * kNodesPerThread) {
-      const int64_t mine = tile + threadIdx.x * kNodesPerThread;
-      uint32_t firsts[kNodesPerThread];
-#pragma unroll
-      for (int i = 0; i < kNodesPerThread; ++i) firsts[i] = mine + i < slice_end ? __popc(nodes[mine + i].bits) : 0;
-      uint32_t in_tile;
-      Scan(scan_storage).ExclusiveSum(firsts, firsts, in_tile);
-#pragma unroll
-      for (int i = 0; i < kNodesPerThread; ++i) {
-        if (mine + i < slice_end) nodes[mine + i].first = next + firsts[i];
-      }
-      next += in_tile;
-      __syncthreads();
-    }
-    begin = end;
-    end += static_cast<int64_t>(totals.all);
-  }
-
-  if constexpr (Keys::kGiven) {
-    grid.sync();
-    for (int64_t row = thread; row < keys.rows; row += threads) keys.claim(layout, row);
+    const bool leaves = depth == layout.depth - 1;
+    if (leaves && blockIdx.x == 0 && threadIdx.x == 0) report(findings, static_cast<int64_t>(sums.all));
+    auto next = static_cast<uint32_t>((leaves ? 0 : level.end) + totals.before);
+    number_bits(layout.nodes, level, [&](uint32_t in_tile) { return (next += in_tile) - in_tile; });
+    level = {level.end, level.end + static_cast<int64_t>(totals.all)};
   }
 }
 }  // namespace
 
 template <class Keys>
 void build_index(const Context& context, const IndexLayout& layout, const Keys& keys, Findings* findings) {
-  const auto kernel = build_index_kernel<Keys>;
+  void (*const kernel)(IndexLayout, Keys, uint32_t*, Findings*) = build_index_kernel;
   const int64_t wanted = ceil_div(std::max<int64_t>(keys.rows, layout.top_nodes / kNodesPerThread + 1), kThreads);
   const int resident = resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, 0);
   const int64_t blocks = std::min<int64_t>({wanted, resident, kThreads});
-  const Buffer<Tally> tallies(context, blocks);
-  launch(context, kernel, {blocks, kThreads, 0, true}, layout, keys, tallies.on(context), findings);
+  const Buffer<uint32_t> scratch(context, std::max<int64_t>(blocks, 1 + layout.depth));
+  launch(context, kernel, {blocks, kThreads, 0, true}, layout, keys, scratch.on(context), findings);
 }
 
 template void build_index(const Context&, const IndexLayout&, const GivenKeys&, Findings*);

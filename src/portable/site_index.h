@@ -1,9 +1,9 @@
 // Finds a site's row from its key.
 //
-// A key is a site's row-major position in [batch, *shape]. The index is a perfect, order-preserving hash of the keys
-// present: a trie of 32-bit occupancy words, in which a key's rank is a count of the bits before it. There are no
-// collisions, so building cannot fail, and ranks give new sites their ascending order without a sort. The top level
-// is a plain array, of a size that follows the row count; each level below holds only the words that are in use.
+// A key is a site's row-major position in [batch, *shape]. The index is a perfect hash of the keys present: a trie of
+// 32-bit occupancy words, in which a key's rank is its leaf's first plus the bits before it. There are no collisions,
+// so building cannot fail, and numbering the leaves in order gives new sites ascending rows without a sort. The top
+// level is a plain array, of a size that follows the row count; each level below holds only the words that are in use.
 #pragma once
 
 #include "portable/portable.h"
