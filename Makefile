@@ -24,7 +24,7 @@ demo: build
 test: build
 	$(BIN)/cmake -S . -B $(SPCONV_BUILD_DIR) -DSPCONV_TESTS=ON
 	$(BIN)/cmake --build $(SPCONV_BUILD_DIR) --target spconv_tests --parallel $(JOBS)
-	$(SPCONV_BUILD_DIR)/spconv_tests --gtest_brief=1
+	GTEST_BRIEF=1 $(BIN)/ctest --test-dir $(SPCONV_BUILD_DIR) --verbose --no-tests=error
 	$(BIN)/python -m pytest
 
 # clang-tidy cannot parse current CUDA headers, so it reads the core as a build without CUDA compiles it.

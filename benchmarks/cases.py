@@ -142,6 +142,15 @@ def scaling(voxels: int, api: ModuleType, points: Tensor, dtype: torch.dtype) ->
     return _training(api, networks.hourglass, Batch(tile.features[row], indices, shape, 1), dtype)
 
 
+def tiny(api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
+    """The host's cost of a layer with its rulebook ready: 10 sites in a batch of 64 grids of 124 x 124."""
+    with points.device:
+        conv = api.SubMConv2d(16, 16, 3, indice_key="ready").to(dtype).requires_grad_(False)
+        indices = torch.arange(10, dtype=torch.int32)[:, None].repeat(1, 3)
+        x = conv(api.SparseConvTensor(torch.randn(10, 16, dtype=dtype), indices, [124, 124], 64))
+    return Job(lambda: conv(x), len(indices), queued=True)
+
+
 def all_cases() -> Iterator[tuple[str, str, Callable[[ModuleType, Tensor, torch.dtype], Job]]]:
     """The name, the precision, and what makes the job."""
     makers = {}
@@ -157,3 +166,4 @@ def all_cases() -> Iterator[tuple[str, str, Callable[[ModuleType, Tensor, torch.
             yield name, precision, maker
     for millions in (1, 2, 5, 10):
         yield f"scaling/{millions}M", "fp16", partial(scaling, millions * 10**6)
+    yield "tiny/forward", "fp16", tiny

@@ -94,7 +94,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (!leaves) level = {level.end, level.end + counts[depth]};
   }
 
-  share_out(0, keys.rows, [&](int64_t row) { keys.claim(layout, row); });
   if (blockIdx.x == gridDim.x - 1 && threadIdx.x == kThreads - 1) {
     if (*bad_row != kNoRow) {
       keys.describe(*bad_row, *findings);
@@ -102,6 +101,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     report(findings, counts[layout.depth - 1]);
   }
+  share_out(0, keys.rows, [&](int64_t row) { keys.claim(layout, row); });
 }
 
 struct Totals {

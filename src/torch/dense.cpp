@@ -15,7 +15,7 @@ using torch::autograd::variable_list;
 using SitesPtr = std::shared_ptr<const Sites>;
 
 Dense describe(const Sites& sites, const at::Tensor& tensor, int64_t channels, bool channels_first) {
-  return {&sites, static_cast<int>(channels), static_cast<int>(tensor.element_size()),
+  return {&sites, c10::checked_convert<int>(channels, "channels"), static_cast<int>(tensor.element_size()),
           channels_first ? DenseLayout::kChannelsFirst : DenseLayout::kChannelsLast};
 }
 

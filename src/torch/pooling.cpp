@@ -25,7 +25,7 @@ struct Pass {
 
   Pass(const at::Tensor& source, const Rulebook& rulebook, bool backwards) : context(torch_device(rulebook.device())) {
     check_features(source, backwards ? rulebook.output_rows() : rulebook.input_rows(), rulebook.device());
-    pooling = {&rulebook, static_cast<int>(source.size(1)), dtype_of(source, "features")};
+    pooling = {&rulebook, c10::checked_convert<int>(source.size(1), "channels"), dtype_of(source, "features")};
     in = packed(source);
     out = context.empty({backwards ? rulebook.input_rows() : rulebook.output_rows(), in.size(1)}, in.scalar_type());
   }

@@ -2,13 +2,12 @@
 
 import subprocess
 import sys
-import timeit
 from pathlib import Path
 
 import torch
 
 import spconv.pytorch as sp
-from cases import outcome, random_sites, sparse
+from cases import log_calls, outcome, random_sites, sparse
 
 
 def first_calls():
@@ -37,14 +36,10 @@ def test_first_calls_neither_compile_nor_search():
     subprocess.run([sys.executable, "-c", code, *folders], check=True)
 
 
-def test_a_few_sites_in_large_grids_cost_the_host_little(device):
-    """Measured against a dense layer on as many rows, so that the bound holds on a slow or busy machine."""
-    x = sparse(random_sites(10, (124, 124), 64, device=device), 16)
-    layer, linear = sp.SubMConv2d(16, 16, 3).to(device), torch.nn.Linear(16, 16).to(device)
-    with torch.no_grad():
-        pairs = [
-            [timeit.timeit(call, number=1) for call in (lambda: layer(x), lambda: linear(x.features))]
-            for _ in range(500)
-        ]
-    ours, dense = map(min, zip(*pairs, strict=True))
-    assert ours < 15 * dense
+def test_a_few_sites_in_large_grids_take_one_native_call(device, monkeypatch):
+    """The benchmark's `tiny` case times it."""
+    x, layer = sparse(random_sites(10, (124, 124), 64, device=device), 16), sp.SubMConv2d(16, 16, 3).to(device)
+    layer(x)
+    calls = log_calls(monkeypatch, "Sites", "Rulebook", "RulebookBuilder", "conv")
+    layer(x)
+    assert calls == ["conv"]
