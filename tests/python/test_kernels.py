@@ -83,6 +83,23 @@ def test_a_hundred_thousand_rows(geometry, channels, dtype, duplicates):
     check_conv(Pairs(geometry, scene(100_003, duplicates)), channels, dtype, DEVICE, integers=True)
 
 
+def test_the_sizes_that_are_benchmarked():
+    """One test, so that parallel workers do not each hold this much memory."""
+    if torch.cuda.mem_get_info()[0] < 32 * 2**30:
+        pytest.skip("needs 32 GiB of free GPU memory")
+    cases = [
+        (Geometry.of("subm"), 460_001, [(width, width) for width in (16, 32, 48, 64, 96, 128, 192, 256, 384)]),
+        (Geometry.of("subm", 5), 460_001, [(16, 16), (32, 32), (64, 64)]),
+        (Geometry.of("subm"), 1_760_001, [(4, 16)]),
+        (Geometry.of("regular", 3, 2, 1), 1_760_001, [(4, 16)]),
+    ]
+    for geometry, rows, widths in cases:
+        reference = Pairs(geometry, scene(rows))
+        for channels in widths:
+            check_conv(reference, channels, HALF, DEVICE, integers=True)
+            torch.cuda.empty_cache()
+
+
 @pytest.mark.parametrize("channels", [(16, 16), (64, 64), (128, 128)], ids=str)
 def test_five_by_five_by_five(channels):
     check_conv(Pairs(Geometry.of("subm", 5), scene(2000)), channels, HALF, DEVICE, integers=True, autocast=True)
