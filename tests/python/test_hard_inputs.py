@@ -268,6 +268,7 @@ def test_the_order_of_input_rows_does_not_matter(name, device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 @every_layer
 def test_tracing_is_refused(name):
     layer, x = LAYERS[name](4).requires_grad_(False), sparse(random_sites())
