@@ -12,21 +12,19 @@ import torch
 from torch import Tensor, nn
 
 import networks
-from spconv._demo.backbone import VOXELS
-from spconv._demo.voxels import Voxelizer
+from networks import Network
+from spconv._demo.voxels import VOXELS, Voxelizer
 from spconv.pytorch.utils import gather_features_by_pc_voxel_id
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 NETWORKS = {
     "second": (networks.second, VOXELS),
-    "residual": (networks.residual, VOXELS),
-    "unet": (networks.segmenter, (0.05, 0.05, 256)),
+    "centerpoint": (networks.centerpoint, VOXELS),
+    "unet": (networks.unet, (0.05, 0.05, 256)),
 }
 LAYERS = [(3, width) for width in (16, 32, 48, 64, 96, 128, 256, 384)] + [(5, width) for width in (16, 32, 64)]
 DOPS_VOXELS = (0.1, 0.1, 128)
 TRAINING_BATCH = 4
-
-Network = Callable[[ModuleType], nn.Module]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import inspect
 import json
 import re
 import statistics
@@ -16,13 +17,14 @@ from pathlib import Path
 
 import torch
 
-import networks
 from cases import DOPS_VOXELS, DTYPES, Job, all_cases
 from spconv._demo.clock import device_name, milliseconds
 from spconv._demo.scan import read_scan
 from spconv._demo.street import street_scan
+from spconv.models import DOPSUNet
 
 OURS = "spconv.pytorch"
+DOPS_WIDTHS = inspect.signature(DOPSUNet).parameters["widths"].default
 
 
 def measure(job: Job, device: torch.device, seconds: float) -> dict[str, float]:
@@ -78,7 +80,7 @@ def main() -> None:
     source = args.scan.name if args.scan else "a generated street"
     report = {"device": device_name(device), "torch": torch.__version__, "scan": source, "cases": {}}
     print(f"{report['device']}, PyTorch {torch.__version__}, {source} ({len(points):,} points)")
-    print(f"dops has the widths {networks.DOPS_WIDTHS} and voxels of {DOPS_VOXELS[0]} m")
+    print(f"dops has the widths {DOPS_WIDTHS} and voxels of {DOPS_VOXELS[0]} m")
     print(f"{'case':34}{'voxels':>11}" + "".join(f"{api.__name__:>24}" for api in apis))
 
     for name, precision, make_job in chosen:

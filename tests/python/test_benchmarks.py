@@ -4,7 +4,6 @@ import json
 import runpy
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,15 +14,25 @@ from spconv._demo.street import street_scan
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
-def test_dops_has_the_stated_layers():
-    model = runpy.run_path(str(BENCHMARKS / "networks.py"))["dops"](spconv.pytorch)
-    kinds = Counter(type(module).__name__ for module in model.modules())
-    assert (kinds["SubMConv3d"], kinds["SparseMaxPool3d"], kinds["SparseInverseConv3d"]) == (30, 7, 7)
+@pytest.mark.parametrize("network", ["second", "centerpoint", "unet", "dops"])
+def test_a_peer_gets_the_same_model_from_its_own_layers(network):
+    build = runpy.run_path(str(BENCHMARKS / "networks.py"))[network]
+    theirs, ours = build(spconv), build(spconv.pytorch)
+    assert list(theirs.state_dict()) == list(ours.state_dict())
+    for model, api in (theirs, spconv), (ours, spconv.pytorch):
+        layers = {type(module) for module in model.modules() if hasattr(module, "kernel_size")}
+        assert layers == {getattr(api, layer.__name__) for layer in layers} != set()
 
 
 def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
     street_scan()[::2000].tofile(tmp_path / "scan.bin")
-    names = ["second/infer/fp32", "residual/train/bf16", "unet/infer/tf32", "dops/infer/fp32", "subm16-k5/forward/fp16"]
+    names = [
+        "second/infer/fp32",
+        "centerpoint/train/bf16",
+        "unet/infer/tf32",
+        "dops/infer/fp32",
+        "subm16-k5/forward/fp16",
+    ]
     # The 1.x API, whose layers have the same names, stands in for a peer.
     options = ["--peer", "spconv", "--only", "|".join(names), "--seconds", "0", "--json", tmp_path / "out.json"]
     subprocess.run(
@@ -32,7 +41,7 @@ def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
     cases = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert list(cases) == names
     assert all(case["spconv.pytorch"]["ms"] > 0 for case in cases.values())
-    assert cases["second/infer/fp32"]["spconv"]["voxels"] == cases["second/infer/fp32"]["spconv.pytorch"]["voxels"]
+    assert all(case["spconv"]["voxels"] == case["spconv.pytorch"]["voxels"] for case in cases.values())
 
 
 def test_chart_reads_the_table_that_has_its_columns():

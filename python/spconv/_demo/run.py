@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 import spconv.pytorch as spconv
-from spconv._demo.backbone import VOXELS, backbone
 from spconv._demo.clock import device_name, milliseconds
 from spconv._demo.scan import read_scan
 from spconv._demo.street import street_scan
-from spconv._demo.voxels import REACH, Voxelizer
+from spconv._demo.voxels import REACH, VOXELS, Voxelizer
 from spconv._native import _C
+from spconv.models import SECOND
 
 DATAFLOWS = {
     "gather-scatter": "gather, GEMM, scatter-add",
@@ -45,16 +45,17 @@ def run_demo(scan: Path | None, plot: Path | None, device_type: str | None) -> N
     _show("Voxels", f"{len(features):,} of {size} m; the grid leaves out {int((rows < 0).sum()):,} of the points")
     _show("Device", device_name(device) + remark)
     torch.manual_seed(0)
-    model = backbone(spconv).to(device)
+    model = SECOND().to(device)
+    *stages, to_dense = model
     _show("Network", f"SECOND-style backbone, {'fp16 autocast' if on_gpu else 'fp32'}; the weights are random")
 
     def forward() -> tuple[list[spconv.SparseConvTensor], Tensor]:
         # The indices are copied so that every call builds its rulebooks, as it would for a new scan.
         levels = [spconv.SparseConvTensor(features, indices.clone(), voxelizer.shape, 1)]
         with torch.autocast(device.type, torch.float16, enabled=on_gpu):
-            for level in model:
-                levels.append(level(levels[-1]))
-        return levels[1:], levels[-1].dense()
+            for stage in stages:
+                levels.append(stage(levels[-1]))
+        return levels[1:], to_dense(levels[-1])
 
     def step() -> None:
         model.zero_grad()

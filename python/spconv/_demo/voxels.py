@@ -9,6 +9,7 @@ from spconv.pytorch.utils import PointToVoxel
 
 REACH = 76.8  # metres to each side of the sensor
 FLOOR = -4.0
+VOXELS = (0.1, 0.2, 41)  # a Voxelizer's arguments for the detection backbones, which take 41 layers down to 2
 
 
 class Voxelizer:
