@@ -4,6 +4,16 @@ from spconv.core import ConvAlgo
 from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, spatial, tables, utils
 from spconv.pytorch._checkpoint import convert_state_dict
 from spconv.pytorch._profile import profile
+from spconv.pytorch._unpool import (
+    SparseAvgUnpool1d,
+    SparseAvgUnpool2d,
+    SparseAvgUnpool3d,
+    SparseAvgUnpool4d,
+    SparseMaxUnpool1d,
+    SparseMaxUnpool2d,
+    SparseMaxUnpool3d,
+    SparseMaxUnpool4d,
+)
 from spconv.pytorch.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -59,6 +69,10 @@ __all__ = [
     "SparseAvgPool2d",
     "SparseAvgPool3d",
     "SparseAvgPool4d",
+    "SparseAvgUnpool1d",
+    "SparseAvgUnpool2d",
+    "SparseAvgUnpool3d",
+    "SparseAvgUnpool4d",
     "SparseBatchNorm",
     "SparseConv1d",
     "SparseConv2d",
@@ -80,6 +94,10 @@ __all__ = [
     "SparseMaxPool2d",
     "SparseMaxPool3d",
     "SparseMaxPool4d",
+    "SparseMaxUnpool1d",
+    "SparseMaxUnpool2d",
+    "SparseMaxUnpool3d",
+    "SparseMaxUnpool4d",
     "SparseModule",
     "SparseReLU",
     "SparseSequential",

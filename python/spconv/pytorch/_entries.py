@@ -25,6 +25,7 @@ class Entry:
 
     _input_recipe: tuple[Tensor, list[int], int] | None = None
     _traced: Stored | None = None  # in an entry that a compiled graph stored
+    _pooled: tuple[Tensor, int] | None = None  # in a max pool's entry: its input features, and their version then
 
     def __init__(self, window: Window, sizes: Sizes, algo: ConvAlgo) -> None:
         self._window = window
@@ -57,18 +58,43 @@ class Entry:
             return self._input_recipe
         return self._input.native.indices(), self._input.shape, self._input.batch_size
 
+    def _keep_pooled(self, features: Tensor | None) -> None:
+        """Max unpooling finds the winners from these, so that a pool which is never undone need not."""
+        if features is None:
+            return
+        if features.is_inference():  # edits to it could not be seen
+            self._pooled = features.clone(), 0
+        else:
+            self._pooled = features.detach(), features._version
+
+    def _pooled_features(self) -> Tensor | None:
+        """What the max pool took, if that is known and unchanged."""
+        if self._pooled is None:
+            return None
+        features, version = self._pooled
+        return features if features.is_inference() or features._version == version else None
+
     def _to(self, device: torch.device) -> Entry:
         indices, shape, batch_size = self._recipe()
         moved = type(self)(self._window, self._sizes, self.algo)
         moved._input_recipe = indices.to(device), shape, batch_size
+        pooled = self._pooled_features()
+        moved._keep_pooled(None if pooled is None else pooled.to(device))
         return moved
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._window, self._sizes, self.algo), {"_input_recipe": self._recipe()}
+        state = {"_input_recipe": self._recipe(), "pooled": self._pooled_features()}
+        return type(self), (self._window, self._sizes, self.algo), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._input_recipe = state["_input_recipe"]
+        self._keep_pooled(state.get("pooled"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Entry:
         twin = type(self)(self._window, self._sizes, self.algo)
         twin._input, twin._output, twin._rulebook = self._input, self._output, self._rulebook
+        pooled = self._pooled_features()
+        twin._keep_pooled(None if pooled is None else pooled.clone())
         return twin
 
     @property

@@ -11,7 +11,8 @@ from torch.compiler import is_dynamo_compiling
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
-from spconv.pytorch._layer import WindowedLayer
+from spconv.pytorch._entries import Entry
+from spconv.pytorch._layer import Plan, WindowedLayer
 from spconv.pytorch._window import Size
 from spconv.pytorch.core import SparseConvTensor, _check_sparse, _tracing_error, _tracing_state
 from spconv.pytorch.modules import SparseModule
@@ -51,6 +52,11 @@ class _SparseMaxPool(WindowedLayer):
         out, rulebook = self._route(input, self._plan_for(input))
         out._features = _C.max_pool(input._features, rulebook, self.floor_at_zero)
         return out
+
+    def _new_entry(self, x: SparseConvTensor, plan: Plan) -> Entry:
+        entry = super()._new_entry(x, plan)
+        entry._keep_pooled(x._features)
+        return entry
 
 
 class _SparseAvgPool(WindowedLayer):

@@ -1,4 +1,4 @@
-"""The voxelizer, and the way back from voxels to points."""
+"""From points to voxels, and back."""
 
 from __future__ import annotations
 
@@ -6,13 +6,30 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from spconv._native import _C
+from spconv.pytorch._quantize import (
+    Placement,
+    batched_coordinates,
+    from_array,
+    sparse_collate,
+    sparse_quantize,
+    tensor_from_cells,
+    tensor_from_points,
+)
 from spconv.pytorch._sites import check_rows
 
-__all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
+__all__ = [
+    "Placement",
+    "PointToVoxel",
+    "batched_coordinates",
+    "gather_features_by_pc_voxel_id",
+    "sparse_collate",
+    "sparse_quantize",
+    "tensor_from_cells",
+    "tensor_from_points",
+]
 
 
 def _limit(name: str, value: int) -> int:
@@ -20,14 +37,6 @@ def _limit(name: str, value: int) -> int:
     if not 1 <= value < 2**31:
         raise ValueError(f"{name} must be from 1 to 2^31 - 1, but is {value}")
     return value
-
-
-def _from_array(points: Any) -> torch.Tensor:
-    """Shares the memory of an array, or of what `numpy()` returns, where PyTorch can."""
-    array = points.numpy() if hasattr(points, "numpy") else points
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"points must be a tensor, an array or have a numpy() method, but are {type(points).__name__}")
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
 
 
 class PointToVoxel:
@@ -91,7 +100,7 @@ class PointToVoxel:
     def _voxelize(
         self, pc: Any, empty_mean: bool, with_ids: bool
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        points = pc if isinstance(pc, torch.Tensor) else _from_array(pc).to(self.device)
+        points = pc if isinstance(pc, torch.Tensor) else from_array(pc).to(self.device)
         if points.device.type != self.device.type:
             raise ValueError(f"the points are on {points.device}, but the voxelizer is on {self.device}")
         if points.dim() != 2 or points.shape[1] != self.num_point_features:

@@ -1,0 +1,30 @@
+"""Keeps operations whose shapes depend on data out of graphs and traces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import ParamSpec, TypeVar
+
+from torch.compiler import is_dynamo_compiling
+
+from spconv.pytorch.core import _tracing_error, _tracing_state
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def eager_only(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """torch.compile runs the function between graphs, or refuses it with fullgraph=True. torch.jit.trace refuses it."""
+
+    @wraps(function)
+    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.eagerly(partial(function, *args, **kwargs))
+        if _tracing_state():
+            raise _tracing_error()
+        return function(*args, **kwargs)
+
+    return guarded
