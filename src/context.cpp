@@ -74,6 +74,12 @@ void copy_bytes([[maybe_unused]] const Context& context, void* target, const voi
   std::memcpy(target, source, bytes);
 }
 
+void synchronize([[maybe_unused]] const Context& context) {
+  if constexpr (cuda::kBuilt) {
+    if (context.is_cuda()) cuda::synchronize(context);
+  }
+}
+
 void copy_to_host(const Context& context, void* target, const void* source, size_t bytes) {
   if constexpr (cuda::kBuilt) {
     if (context.is_cuda()) return cuda::copy_to_host(context, target, source, bytes);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "spconv/convolution.h"
+#include "spconv/frame.h"
 
 namespace spconv::cuda {
 
@@ -17,6 +18,14 @@ void wait_for_stream(const Context& context, Stream other);
 void fill_bytes(const Context& context, void* target, int value, size_t bytes);
 void copy_bytes(const Context& context, void* target, const void* source, size_t bytes);
 void copy_to_host(const Context& context, void* target, const void* source, size_t bytes);
+void synchronize(const Context& context);
+
+// Throws if the stream is being captured into a graph, where waiting for a result would never end.
+void require_not_capturing(const Context& context);
+
+// Records what `queue` puts on two streams, which start and end together.
+std::shared_ptr<CUgraphExec_st> record_graph(const std::function<void(Stream, Stream)>& queue);
+void launch_graph(CUgraphExec_st* graph, Stream stream);
 
 cublasContext* thread_blas(const Context& context);
 bool has_gemm(const Context& context, DType dtype);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "spconv/context.h"
+#include "spconv/geometry.h"
 
 namespace spconv::detail {
 
@@ -10,7 +11,14 @@ struct Findings {
   int64_t bad_row;         // the first row outside the grid, or -1
   int64_t bad_column;
   int64_t bad_value;
+
+  // Of sites with a capacity.
+  int64_t rows;
+  int64_t misfit;  // a count that was negative or past the capacity, or 0; later frames leave it standing
 };
+
+// Throws if the findings name a row outside the grid.
+void require_inside(const Findings& findings, const Grid& grid);
 
 // On CUDA the kernel writes straight to pinned host memory and the host polls it. That needs no copy and no event,
 // and the answer comes while the kernel is still finishing, whatever has been queued behind it.
@@ -21,6 +29,7 @@ class Report {
   Report(const Report&) = delete;
   Report& operator=(const Report&) = delete;
 
+  int device() const { return device_; }
   Findings* target() { return target_; }
   void mark_queued() { queued_ = true; }
   const Findings& wait() const;
@@ -36,7 +45,7 @@ class Report {
 }  // namespace spconv::detail
 
 namespace spconv::cuda {
-detail::Findings* take_findings(const Context& context);
+detail::Findings* take_findings();
 void release_findings(detail::Findings* findings, bool pending);
 void wait_for_findings(const detail::Findings& findings, int device, Stream stream);
 }  // namespace spconv::cuda

@@ -16,8 +16,9 @@ using namespace detail;
 namespace {
 template <class Keys>
 void build_index_on_cpu(const Context& context, const IndexLayout& layout, const Keys& keys, Findings& findings) {
+  const int64_t rows = keys.rows.in_use();
   if constexpr (Keys::kGiven) {
-    for (int64_t row = 0; row < keys.rows; ++row) {
+    for (int64_t row = 0; row < rows; ++row) {
       if (!keys.admit(row) && findings.bad_row < 0) keys.describe(row, findings);
     }
   }
@@ -26,27 +27,16 @@ void build_index_on_cpu(const Context& context, const IndexLayout& layout, const
   for (int level = 0; level < layout.depth; ++level) {
     const int64_t end = begin + count;
     std::fill(layout.nodes + begin, layout.nodes + end, Node{0, 0});
-    for_each(context, keys.rows, [&](int64_t row) { keys.mark(layout, level, row); });
+    for_each(context, rows, [&](int64_t row) { keys.mark(layout, level, row); });
     const int64_t first = level == layout.depth - 1 ? 0 : end;
     for (count = 0; begin < end; ++begin) {
       layout.nodes[begin].first = static_cast<uint32_t>(first + count);
       count += count_bits(layout.nodes[begin].bits);
     }
   }
-  if constexpr (Keys::kGiven) for_each(context, keys.rows, [&](int64_t row) { keys.claim(layout, row); });
+  if constexpr (Keys::kGiven) for_each(context, rows, [&](int64_t row) { keys.claim(layout, row); });
+  layout.note_rows(Keys::kGiven ? keys.rows.given() : count, findings);
   findings.distinct_sites = count;
-}
-
-template <class Keys>
-std::shared_ptr<Report> build_index(const Context& context, const IndexLayout& layout, const Keys& keys) {
-  auto report = std::make_shared<Report>(context);
-  if (!context.is_cuda()) {
-    build_index_on_cpu(context, layout, keys, *report->target());
-  } else if constexpr (cuda::kBuilt) {
-    cuda::build_index(context, layout, keys, report->target());
-    report->mark_queued();
-  }
-  return report;
 }
 
 // A run of outputs along the last axis shares leaves; the other axes multiply.
@@ -60,23 +50,72 @@ int64_t leaves_reached(const Window& window) {
   }
   return leaves;
 }
+
+int64_t rows_of(const Capacity& capacity) {
+  require(capacity.status != nullptr, "the capacity of ", capacity.name, " has no status to report to");
+  require(capacity.rows >= 1 && capacity.rows <= kMaxRows, "the capacity of ", capacity.name, " is ", capacity.rows,
+          "; it must be from 1 to ", kMaxRows);
+  return capacity.rows;
+}
 }  // namespace
 
 Sites::Sites(const Context& context, const void* indices, IndexType type, int64_t rows, Grid grid)
     : grid_(std::move(grid)), rows_(rows), device_(context.device()) {
-  grid_.validate();
   require(rows >= 0 && rows <= kMaxRows, "there are ", rows, " rows; the limit is ", kMaxRows);
-  coordinates_ = {context, rows * (1 + grid_.ndim())};
-  row_of_rank_ = {context, rows};
-  const GivenKeys keys{indices,      type == IndexType::kInt64, rows,
-                       Space(grid_), coordinates_.on(context),  row_of_rank_.on(context)};
-  report_ = build_index(context, allocate_index(context, rows, 1), keys);
+  take(context, indices, type, nullptr, nullptr);
 }
 
-Sites::Sites(const Context& context, const Sites& input, const Geometry& geometry)
-    : grid_(geometry.output_grid(input.grid())), device_(context.device()) {
-  const ReachedKeys keys{input.coordinates(context), input.rows(), Space(input.grid()), Window(geometry, grid_)};
-  report_ = build_index(context, allocate_index(context, input.rows(), leaves_reached(keys.window)), keys);
+Sites::Sites(const Context& context, const void* indices, IndexType type, const int32_t* count, Grid grid,
+             const Capacity& capacity)
+    : grid_(std::move(grid)), rows_(rows_of(capacity)), device_(context.device()) {
+  require(indices != nullptr && count != nullptr, capacity.name, " needs indices and their count");
+  // The indices are the caller's, so reading them is kept in order with the caller's stream.
+  const Context& own = context.for_sites();
+  if (own.stream() != context.stream()) wait_for_stream(own, context.stream());
+  take(own, indices, type, count, &capacity);
+  if (own.stream() != context.stream()) wait_for_stream(context, own.stream());
+}
+
+Sites::Sites(const Context& context, const Sites& input, const Geometry& geometry, const Capacity* capacity)
+    : grid_(geometry.output_grid(input.grid())),
+      rows_(capacity != nullptr ? rows_of(*capacity) : 0),
+      device_(context.device()) {
+  const ReachedKeys keys{input.coordinates(context),
+                         {input.rows(), input.count().on(context)},
+                         Space(input.grid()),
+                         Window(geometry, grid_)};
+  build_index(context, allocate_index(context, input.rows(), leaves_reached(keys.window)), keys, capacity);
+}
+
+void Sites::take(const Context& context, const void* indices, IndexType type, const int32_t* count,
+                 const Capacity* capacity) {
+  grid_.validate();
+  coordinates_ = {context, rows_ * (1 + grid_.ndim())};
+  row_of_rank_ = {context, rows_};
+  const GivenKeys keys{indices,      type == IndexType::kInt64, {rows_, count},
+                       Space(grid_), coordinates_.on(context),  row_of_rank_.on(context)};
+  build_index(context, allocate_index(context, rows_, 1), keys, capacity);
+}
+
+template <class Keys>
+void Sites::build_index(const Context& context, IndexLayout layout, const Keys& keys, const Capacity* capacity) {
+  Findings* findings = nullptr;
+  if (capacity != nullptr) {
+    findings = capacity->status->findings_for(context, *capacity, grid_);
+    count_ = {context, 1};
+    layout.count = count_.on(context);
+    layout.capacity = rows_;
+  } else {
+    report_ = std::make_shared<Report>(context);
+    findings = report_->target();
+  }
+  if (!context.is_cuda()) {
+    build_index_on_cpu(context, layout, keys, *findings);
+  } else if constexpr (cuda::kBuilt) {
+    if (report_) cuda::require_not_capturing(context);
+    cuda::build_index(context, layout, keys, findings);
+    if (report_) report_->mark_queued();
+  }
 }
 
 IndexLayout Sites::allocate_index(const Context& context, int64_t rows, int64_t leaves_per_row) {
@@ -98,22 +137,17 @@ IndexLayout Sites::allocate_index(const Context& context, int64_t rows, int64_t 
 }
 
 void Sites::validate() const {
-  const Findings& findings = report_->wait();
-  if (findings.bad_row < 0) return;
-  if (findings.bad_column == 0) {
-    refuse("row ", findings.bad_row, " of indices has batch index ", findings.bad_value, ", outside [0, ",
-           grid_.batch_size, "): batch_size is ", grid_.batch_size);
-  }
-  const int64_t axis = findings.bad_column - 1;
-  refuse("row ", findings.bad_row, " of indices has coordinate ", findings.bad_value, " on axis ", axis,
-         ", outside [0, ", grid_.shape[axis], "): the spatial shape there is ", grid_.shape[axis]);
+  if (report_) require_inside(report_->wait(), grid_);
 }
 
 bool Sites::has_duplicates() const {
+  require(report_ != nullptr, "sites with a capacity are for inference: the host does not know of their duplicates");
   validate();
   return report_->wait().distinct_sites != rows_;
 }
 
-SiteIndex Sites::index(const Context& context) const { return {nodes_.on(context), row_of_rank_.on(context), depth_}; }
+SiteIndex Sites::index(const Context& context) const {
+  return {nodes_.on(context), row_of_rank_.on(context), depth_, static_cast<uint32_t>(rows_)};
+}
 
 }  // namespace spconv

@@ -40,7 +40,7 @@ const int32_t* Table::entries(const Context& context) const {
 Buffer<int32_t> Table::entries_for_now([[maybe_unused]] const Context& context) const {
   const std::lock_guard lock(mutex_);
   if constexpr (cuda::kBuilt) {
-    if (!entries_ && sorted_.order) return cuda::restore_entries(context, *this, sorted_);
+    if (!entries_ && sorted_.order) return cuda::restore_entries(context.for_sites(), *this, sorted_);
   }
   return entries_;
 }
@@ -71,7 +71,7 @@ const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context&
     forgone_ += saving;
     if (context.is_cuda() && rows_ > 0 && !tried_sorting_ && forgone_ > cost) {
       tried_sorting_ = true;  // should memory run out, a retry does without
-      sorted_ = cuda::make_sorted(context, *this);
+      sorted_ = cuda::make_sorted(context.for_sites(), *this);
       if (!keeps_entries_) entries_ = {};
       return &sorted_;
     }

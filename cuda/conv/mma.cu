@@ -82,6 +82,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   __shared__ Affines<kColumns> affines;
 
   const int column_tiles = ceil_div(problem.out_channels, kColumns);
+  if (blockIdx.x / column_tiles >= problem.tiles_in_use(kRows)) return;
   const int first_position = blockIdx.x / column_tiles * kRows;
   const int first_column = blockIdx.x % column_tiles * kColumns;
   const int row_pieces = problem.in_channels / static_cast<int>(16 / sizeof(T));

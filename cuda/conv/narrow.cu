@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   const uint32_t lane_taps =  // of step `lane`
       kMasked && lane < steps ? (2U << tap_of(min(4 * lane + 3, pieces - 1))) - (1U << tap_of(4 * lane)) : 0;
 
-  const auto tiles = static_cast<int>(ceil_div(problem.order != nullptr ? problem.pitch : problem.rows, kWarpRows));
+  const int tiles = uniform(problem.tiles_in_use(kWarpRows));
   const int stride = gridDim.x * warps;
   const auto entries_of = [&](int tile, int tap) {
     return row_address(reinterpret_cast<const int4*>(problem.entries) + tile * (kWarpRows / 4), 16 * tap,

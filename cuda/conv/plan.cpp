@@ -111,6 +111,7 @@ void fused(const Context& context, const Convolution& conv, const Product& produ
                      entries.on(context),
                      sorted != nullptr ? sorted->order.on(context) : nullptr,
                      sorted != nullptr ? sorted->masks.on(context) : nullptr,
+                     table.count().on(context),
                      table.rows(),
                      table.pitch(),
                      table.taps(),

@@ -24,6 +24,7 @@ struct GatherGemm {
   const int32_t* entries;
   const int32_t* order;   // as in Table::Sorted; null for natural order
   const uint32_t* masks;  // likewise
+  const int32_t* count;   // as in Table; null if every row is in use
   int64_t rows, pitch;
   int taps, taps_per_bit;
   uint32_t full_mask;
@@ -35,6 +36,12 @@ struct GatherGemm {
 
   // Sorting moves the padding anywhere.
   int64_t positions() const { return order != nullptr ? pitch : rows; }
+
+  // On the device.
+  SPCONV_HD int tiles_in_use(int tile_rows) const {
+    const int used = count != nullptr ? *count : static_cast<int>(rows);
+    return detail::ceil_div(order != nullptr ? detail::round_up(used, Table::kRowAlignment) : used, tile_rows);
+  }
 };
 
 struct Tile {

@@ -147,13 +147,13 @@ __device__ __forceinline__ void consume_tile(const GatherGemm& problem, const Ro
 
 template <class T, int kRows, int kColumns>
 __global__ void __launch_bounds__(kPipelineThreads, 1)
-    wgmma_kernel(const __grid_constant__ GatherGemm problem, const __grid_constant__ CUtensorMap weights,
-                 int row_tiles) {
+    wgmma_kernel(const __grid_constant__ GatherGemm problem, const __grid_constant__ CUtensorMap weights) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint4 shared[];
   __shared__ Affines<kColumns> affines;
   const int column_tiles = ceil_div(problem.out_channels, kColumns);
   const int first_column = blockIdx.x % column_tiles * kColumns;
+  const int row_tiles = uniform(problem.tiles_in_use(kRows));
   PipelineFor<kRows, kColumns> pipe(shared, 1);
   __syncthreads();
 
@@ -234,7 +234,7 @@ void run(const Context& context, const GatherGemm& problem, Math math) {
   const int column_tiles = ceil_div(problem.out_channels, kColumns);
   const int blocks = column_tiles * std::clamp(device_of(context).multiprocessors / column_tiles, 1, row_tiles);
   launch(context, kernel, {blocks, kPipelineThreads, PipelineFor<kRows, kColumns>::kSharedBytes}, problem,
-         map_weights(context, problem, kColumns), row_tiles);
+         map_weights(context, problem, kColumns));
 }
 }  // namespace
 

@@ -37,8 +37,7 @@ cudaError_t stream_status(int device, Stream stream) {
 }
 }  // namespace
 
-Findings* take_findings(const Context& context) {
-  require_not_capturing(context);
+Findings* take_findings() {
   auto& [mutex, free, pending] = pool();
   const std::lock_guard lock(mutex);
   if (free.empty()) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <tuple>
 
+#include "cuda_entry.h"
 #include "require.h"
 
 namespace spconv::cuda {
@@ -73,8 +74,7 @@ void require_not_capturing(const Context& context) {
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(context.stream(), &status));
   if (status != cudaStreamCaptureStatusNone) {
-    throw std::runtime_error(
-        "spconv layers cannot be captured in a CUDA graph: their row counts depend on the coordinates");
+    throw std::runtime_error("a CUDA graph cannot wait for a row count: give every set of sites a Capacity");
   }
 }
 

@@ -19,8 +19,8 @@ struct Device {
 
 const Device& device_of(const Context& context);
 
-// Throws if the stream is being captured into a graph, where waiting for a result would never end.
-void require_not_capturing(const Context& context);
+// Makes one stream wait for what is queued on another.
+cudaError_t order_after(Stream waiting, Stream other);
 
 // A kernel that does nothing, compiled for the same targets as all the others.
 const void* probe_kernel();

@@ -6,7 +6,6 @@
 
 namespace spconv::cuda {
 
-namespace {
 cudaError_t order_after(Stream waiting, Stream other) {
   cudaEvent_t event = nullptr;
   cudaError_t status = cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
@@ -17,6 +16,7 @@ cudaError_t order_after(Stream waiting, Stream other) {
   return status;
 }
 
+namespace {
 struct Release {
   Stream owner;
   std::set<Stream> users;
@@ -40,10 +40,7 @@ void record_use(const Context& context, const std::shared_ptr<void>& memory) {
   if (auto* release = std::get_deleter<Release>(memory)) release->users.insert(context.stream());
 }
 
-void wait_for_stream(const Context& context, Stream other) {
-  require_not_capturing(context);
-  check(order_after(context.stream(), other));
-}
+void wait_for_stream(const Context& context, Stream other) { check(order_after(context.stream(), other)); }
 
 void fill_bytes(const Context& context, void* target, int value, size_t bytes) {
   check(cudaMemsetAsync(target, value, bytes, context.stream()));
@@ -56,7 +53,9 @@ void copy_bytes(const Context& context, void* target, const void* source, size_t
 void copy_to_host(const Context& context, void* target, const void* source, size_t bytes) {
   require_not_capturing(context);
   check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, context.stream()));
-  check(cudaStreamSynchronize(context.stream()));
+  synchronize(context);
 }
+
+void synchronize(const Context& context) { check(cudaStreamSynchronize(context.stream())); }
 
 }  // namespace spconv::cuda

@@ -67,19 +67,20 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto grid = cooperative_groups::this_grid();
   uint32_t* const bad_row = scratch;
   uint32_t* const counts = scratch + 1;
+  const int64_t rows = keys.rows.in_use();
 
   Level level{0, layout.top_nodes};
   share_out(0, 1 + layout.depth, [&](int64_t i) { scratch[i] = i == 0 ? kNoRow : 0; });
   share_out(0, level.end, [&](int64_t i) { layout.nodes[i] = {0, 0}; });
   uint32_t own_bad_row = kNoRow;
-  share_out(0, keys.rows, [&](int64_t row) {
+  share_out(0, rows, [&](int64_t row) {
     if (!keys.admit(row)) own_bad_row = min(own_bad_row, static_cast<uint32_t>(row));
   });
   grid.sync();
   if (own_bad_row != kNoRow) atomicMin(bad_row, own_bad_row);
 
   for (int depth = 0; depth < layout.depth; ++depth) {
-    share_out(0, keys.rows, [&](int64_t row) { keys.mark(layout, depth, row); });
+    share_out(0, rows, [&](int64_t row) { keys.mark(layout, depth, row); });
     grid.sync();
     const bool leaves = depth == layout.depth - 1;
     number_bits(layout.nodes, level, [&](uint32_t bits) {
@@ -99,9 +100,10 @@ __global__ void __launch_bounds__(kThreads, 2)
       keys.describe(*bad_row, *findings);
       __threadfence_system();
     }
+    layout.note_rows(keys.rows.given(), *findings);
     report(findings, counts[layout.depth - 1]);
   }
-  share_out(0, keys.rows, [&](int64_t row) { keys.claim(layout, row); });
+  share_out(0, rows, [&](int64_t row) { keys.claim(layout, row); });
 }
 
 struct Totals {
@@ -119,12 +121,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ Reduce::TempStorage storage;
   __shared__ Totals totals;
   const auto grid = cooperative_groups::this_grid();
+  const int64_t rows = keys.rows.in_use();
 
   Level level{0, layout.top_nodes};
   for (int depth = 0; depth < layout.depth; ++depth) {
     share_out(level.begin, level.end, [&](int64_t i) { layout.nodes[i] = {0, 0}; });
     grid.sync();
-    share_out(0, keys.rows, [&](int64_t row) { keys.mark(layout, depth, row); });
+    share_out(0, rows, [&](int64_t row) { keys.mark(layout, depth, row); });
     grid.sync();
 
     Totals sums{};
@@ -142,7 +145,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
 
     const bool leaves = depth == layout.depth - 1;
-    if (leaves && blockIdx.x == 0 && threadIdx.x == 0) report(findings, static_cast<int64_t>(sums.all));
+    if (leaves && blockIdx.x == 0 && threadIdx.x == 0) {
+      layout.note_rows(static_cast<int64_t>(sums.all), *findings);
+      report(findings, static_cast<int64_t>(sums.all));
+    }
     auto next = static_cast<uint32_t>((leaves ? 0 : level.end) + totals.before);
     number_bits(layout.nodes, level, [&](uint32_t in_tile) { return (next += in_tile) - in_tile; });
     level = {level.end, level.end + static_cast<int64_t>(totals.all)};
@@ -153,7 +159,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <class Keys>
 void build_index(const Context& context, const IndexLayout& layout, const Keys& keys, Findings* findings) {
   void (*const kernel)(IndexLayout, Keys, uint32_t*, Findings*) = build_index_kernel;
-  const int64_t wanted = ceil_div(std::max<int64_t>(keys.rows, layout.top_nodes / kNodesPerThread + 1), kThreads);
+  const int64_t wanted =
+      ceil_div(std::max<int64_t>(keys.rows.capacity, layout.top_nodes / kNodesPerThread + 1), kThreads);
   const int resident = resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, 0);
   const int64_t blocks = std::min<int64_t>({wanted, resident, kThreads});
   const Buffer<uint32_t> scratch(context, std::max<int64_t>(blocks, 1 + layout.depth));

@@ -33,7 +33,8 @@ struct alignas(8) Item {
 
 struct Sorting {
   const int32_t* entries;
-  int64_t rows, pitch;
+  Rows rows;
+  int64_t pitch;
   int taps, taps_per_bit, bits;
   int passes;
   uint32_t* row_masks;
@@ -66,9 +67,10 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
   const auto grid = cooperative_groups::this_grid();
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
-  const int64_t share = round_up(ceil_div(s.rows, gridDim.x * kWarps), 32);
+  const int64_t rows = s.rows.given();
+  const int64_t share = round_up(ceil_div(rows, gridDim.x * kWarps), 32);
   const int64_t begin = (blockIdx.x * kWarps + warp) * share;
-  const int64_t end = min(s.rows, begin + share);
+  const int64_t end = min(rows, begin + share);
 
   // Masks, and how often each bit is set.
   if (warp == 0) bit_counts[lane] = 0;
@@ -182,7 +184,7 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
 #pragma unroll
     for (int i = 0; i < kGroup / 32; ++i) {
       const int64_t position = group * kGroup + 32 * i + lane;
-      if (position < s.rows) mask |= s.row_masks[sorted[position].row];
+      if (position < rows) mask |= s.row_masks[sorted[position].row];
     }
     mask = warp_or(mask);
     if (lane == 0) s.group_costs[group] = __popc(mask);
@@ -195,8 +197,9 @@ __global__ void __launch_bounds__(kGroup)
   __shared__ uint32_t warp_masks[kGroup / 32];
   const int group = blockIdx.x;
   const int64_t from = int64_t{group} * kGroup + threadIdx.x;
-  const int32_t row = from < s.rows ? s.items_after(s.passes)[from].row : static_cast<int32_t>(from);
-  const uint32_t mask = from < s.rows ? s.row_masks[row] : 0;
+  const bool in_use = from < s.rows.given();
+  const int32_t row = in_use ? s.items_after(s.passes)[from].row : static_cast<int32_t>(from);
+  const uint32_t mask = in_use ? s.row_masks[row] : 0;
 
   const int first_rival = group / kRivals * kRivals;
   const int last_rival = min(first_rival + kRivals, static_cast<int>(gridDim.x));
@@ -269,7 +272,7 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   const Buffer<int32_t> counts(context, blocks * (kThreads + 32) + groups);
 
   const Buffer<int32_t> entries = table.entries_for_now(context);
-  Sorting s{entries.on(context), table.rows(), pitch, table.taps(), table.taps_per_bit()};
+  Sorting s{entries.on(context), {table.rows(), table.count().on(context)}, pitch, table.taps(), table.taps_per_bit()};
   s.bits = ceil_div(s.taps, s.taps_per_bit);
   s.passes = ceil_div(s.bits, kDigitBits);
   s.row_masks = row_masks.on(context);

@@ -61,6 +61,9 @@ class Context {
   // A cuBLAS handle bound to stream(). The default keeps one for each thread and device.
   virtual cublasContext* blas() const;
 
+  // Where the work runs that depends on sites alone. A graph gives it a stream of its own, beside the convolutions.
+  virtual const Context& for_sites() const { return *this; }
+
  private:
   int device_;
   Stream stream_;

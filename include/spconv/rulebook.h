@@ -34,8 +34,14 @@ class Table {
   };
 
   // Symmetric: row a reads b at a tap exactly when b reads a at the opposite one.
-  Table(Buffer<int32_t> entries, int taps, int64_t rows, int64_t source_rows, bool symmetric = false)
-      : taps_(taps), rows_(rows), source_rows_(source_rows), symmetric_(symmetric), entries_(std::move(entries)) {}
+  Table(Buffer<int32_t> entries, int taps, int64_t rows, int64_t source_rows, bool symmetric = false,
+        Buffer<int32_t> count = {})
+      : taps_(taps),
+        rows_(rows),
+        source_rows_(source_rows),
+        symmetric_(symmetric),
+        count_(std::move(count)),
+        entries_(std::move(entries)) {}
 
   int taps() const { return taps_; }
   bool is_symmetric() const { return symmetric_; }
@@ -44,6 +50,10 @@ class Table {
   int64_t rows() const { return rows_; }
   int64_t source_rows() const { return source_rows_; }
   int64_t pitch() const { return pitch_for(rows_); }
+
+  // As Sites::count. Rows past it read nothing, and kernels may skip them. The sorted form keeps the rows in use within
+  // the first pitch_for(count) positions.
+  const Buffer<int32_t>& count() const { return count_; }
 
   // Valid for the table's life.
   const int32_t* entries(const Context& context) const;
@@ -63,6 +73,7 @@ class Table {
   int taps_;
   int64_t rows_, source_rows_;
   bool symmetric_;
+  Buffer<int32_t> count_;
 
   mutable std::recursive_mutex mutex_;
   mutable Buffer<int32_t> entries_;
@@ -93,13 +104,14 @@ class Rulebook {
     }
   };
 
-  // Waits for the device once: for the count of new sites, or for the input's validity.
+  // Waits for the device once: for the count of new sites, or for the input's validity. It never waits if the input has
+  // a capacity; new sites then need one too.
   static std::shared_ptr<Rulebook> build(const Context& context, std::shared_ptr<const Sites> input,
-                                         const Geometry& geometry);
+                                         const Geometry& geometry, const Capacity* capacity = nullptr);
 
   // Around entries that exist already. Within a tap no two rows may read one source, submanifold duplicates aside.
   Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output_rows, int64_t input_rows,
-           Submanifold submanifold, std::shared_ptr<const Sites> output = nullptr);
+           Submanifold submanifold, std::shared_ptr<const Sites> output = nullptr, Buffer<int32_t> input_count = {});
 
   int device() const { return device_; }
   int taps() const { return table_.taps(); }
@@ -123,6 +135,7 @@ class Rulebook {
   Table table_;
   Submanifold submanifold_;
   std::shared_ptr<const Sites> output_;
+  Buffer<int32_t> input_count_;
 
   mutable std::mutex mutex_;
   mutable std::unique_ptr<Table> reverse_;
@@ -132,9 +145,10 @@ class Rulebook {
 class RulebookBuilder {
  public:
   // Queues the search for the output sites.
-  RulebookBuilder(const Context& context, std::shared_ptr<const Sites> input, Geometry geometry);
+  RulebookBuilder(const Context& context, std::shared_ptr<const Sites> input, Geometry geometry,
+                  const Capacity* capacity = nullptr);
 
-  // Waits for their count, and queues the table.
+  // Waits for their count, unless they have a capacity, and queues the table.
   std::shared_ptr<Rulebook> finish(const Context& context) const;
 
  private:

@@ -52,4 +52,20 @@ class Voxelization {
   Buffer<int32_t> opened_;  // for each point, how many voxels it and the points before it have opened
 };
 
+// A batch of clouds, one after another, as the input of a network: the mean of each voxel's first points.
+struct VoxelMeans {
+  Points points;                  // `rows` is a capacity
+  const int32_t* ends = nullptr;  // [batch_size], on the device: where each cloud ends; ascending, up to points.rows
+  int batch_size = 1;
+  int max_points = 0;             // in a mean; 0 takes them all
+  DType dtype = DType::kFloat32;  // of the features
+  int64_t capacity = 0;           // of the features and indices
+};
+
+// Writes features [capacity, columns] and indices [capacity, 1 + ndim], batch first and x last, in order of first
+// appearance. Does not wait for the device. `count` receives the number of voxels even if that is past the capacity,
+// which the Sites made from these indices report.
+void voxel_means(const Context& context, const VoxelGrid& grid, const VoxelMeans& means, void* features,
+                 int32_t* indices, int32_t* count);
+
 }  // namespace spconv

@@ -5,6 +5,7 @@ Functions on features are differentiable to any order. Bad arguments raise Value
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 has_cuda: bool
@@ -64,6 +65,28 @@ class RulebookBuilder:
     def __init__(self, sites: Sites, geometry: Geometry) -> None: ...
     def finish(self) -> Rulebook: ...
 
+class CapacityError(ValueError): ...
+
+class Status:
+    """Collects the faults of sites with a capacity. It must outlive the work that reports to it."""
+
+    def check(self, device: torch.device) -> None:
+        """Waits for the current stream, and raises the first fault since the last check."""
+    def rows(self, name: str) -> int:
+        """The rows in use of the named sites, after a check."""
+
+def sites_with_capacity(
+    indices: Tensor, shape: Sequence[int], batch_size: int, count: Tensor, name: str, status: Status
+) -> Sites:
+    """Only the first `count` rows, int32 [1], are in use. Nothing on such sites waits for the device."""
+
+def rulebook_with_capacity(sites: Sites, geometry: Geometry, rows: int, name: str, status: Status) -> Rulebook: ...
+def count_of(sites: Sites) -> Tensor:
+    """A copy of the count of sites with a capacity: int32 [1]."""
+
+def set_sites_stream(stream: int) -> None:
+    """Lets this thread's layers be captured, with the work that depends on sites alone on this stream. 0 ends that."""
+
 def conv(
     features: Tensor,
     weight: Tensor,
@@ -97,8 +120,12 @@ def conv_norm(
     momentum: float,
     epsilon: float,
     relu: bool,
+    residual: Tensor | None,
 ) -> Tensor:
-    """conv, then batch_norm; in one kernel when running statistics are used and no gradient is needed."""
+    """relu(batch_norm(conv) + residual); in one kernel when no batch statistics and no gradient are needed.
+
+    Without statistics of either kind there is no norm.
+    """
 
 def batch_norm(
     features: Tensor,
@@ -130,6 +157,20 @@ def voxelize(
     with_ids: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Voxels, zyx coordinates, counts and each point's voxel. Not differentiable."""
+
+def voxel_means(
+    points: Tensor,
+    ends: Tensor,
+    voxel_size: Sequence[float],
+    bounds: Sequence[float],
+    capacity: int,
+    max_points: int,
+    like: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Features in the dtype of `like` and indices, of `capacity` rows, and int32 [1]: how many voxels there are.
+
+    `ends` is int32 [batch]: where each cloud ends. A `max_points` of 0 takes every point. Does not wait for the device.
+    """
 
 def chosen_kernel(
     features: Tensor, weight: Tensor, rulebook: Rulebook, inverse: bool, gather_scatter: bool, allow_tf32: bool = False

@@ -8,6 +8,7 @@
 #include "portable/affine.h"
 #include "portable/for_each.h"
 #include "portable/pair_lists.h"
+#include "require.h"
 
 namespace spconv::detail {
 
@@ -117,7 +118,8 @@ void run(const Context& context, const Convolution& conv, const Product& product
   const DType operand = operand_dtype(context, conv.dtype);
   const PairLists pairs(context, table, false);
   const std::vector<int32_t>& counts = table.host_pair_counts(context);
-  const int64_t most = *std::max_element(counts.begin(), counts.end());
+  // With a capacity, memory may not depend on the sites.
+  const int64_t most = table.count() ? table.rows() : *std::max_element(counts.begin(), counts.end());
 
   const Bytes weight = pack_weight(context, product.weight, operand, in);
   const Bytes gathered(context, most * in * size_of(operand));
@@ -173,6 +175,10 @@ void run(const Context& context, const Convolution& conv, const WeightProduct& p
 }  // namespace
 
 void gather_scatter(const Context& context, const Convolution& conv, const Product& product) {
+  require(
+      !context.is_cuda() || !product.table.count(),
+      "gather, GEMM, scatter-add waits for the device, so it takes no sites with a capacity and cannot be captured. "
+      "ConvAlgo.Native, fp64 and compute capability 7.5 use it");
   with_type(conv.dtype, [&](auto element) { run<decltype(element)>(context, conv, product); });
 }
 

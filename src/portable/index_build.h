@@ -11,6 +11,16 @@ struct IndexLayout {
   Node* nodes;
   int depth;
   uint32_t top_nodes;
+  int32_t* count = nullptr;  // with a capacity: receives the rows in use
+  int64_t capacity = 0;
+
+  SPCONV_HD void note_rows(int64_t rows, Findings& findings) const {
+    if (count == nullptr) return;
+    const int64_t kept = rows < 0 ? 0 : rows < capacity ? rows : capacity;
+    *count = static_cast<int32_t>(kept);
+    findings.rows = kept;
+    if (kept != rows) findings.misfit = rows;
+  }
 
   // The levels above must be complete.
   SPCONV_HD void mark(int level, uint64_t key) const {
@@ -24,7 +34,7 @@ struct IndexLayout {
     atomic_or(&node->bits, 1U << ((key >> shift) & 31));
   }
 
-  SPCONV_HD uint32_t rank(uint64_t key) const { return SiteIndex{nodes, nullptr, depth}.leaf(key).child(key); }
+  SPCONV_HD uint32_t rank(uint64_t key) const { return SiteIndex{nodes, nullptr, depth, 0}.leaf(key).child(key); }
 };
 
 // The keys of a caller's indices, which are checked and copied on the way.
@@ -33,7 +43,7 @@ struct GivenKeys {
 
   const void* indices;
   bool wide;
-  int64_t rows;
+  Rows rows;
   Space space;
   int32_t* coordinates;
   int32_t* row_of_rank;
@@ -90,7 +100,7 @@ struct ReachedKeys {
   static constexpr bool kGiven = false;
 
   const int32_t* coordinates;
-  int64_t rows;
+  Rows rows;
   Space input;
   Window window;
 

@@ -30,6 +30,18 @@ SPCONV_HD constexpr A round_up(A a, B b) {
   return static_cast<A>(ceil_div(a, b) * b);
 }
 
+// The rows of an array. With a count, which is on the device, only that many are in use.
+struct Rows {
+  int64_t capacity;
+  const int32_t* count;
+
+  SPCONV_HD int64_t given() const { return count != nullptr ? *count : capacity; }
+  SPCONV_HD int64_t in_use() const {
+    const int64_t rows = given();
+    return rows < 0 ? 0 : rows < capacity ? rows : capacity;
+  }
+};
+
 SPCONV_HD int count_bits(uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __popc(bits);

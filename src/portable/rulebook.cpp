@@ -27,12 +27,13 @@ struct FindNeighbours {
   SiteIndex index;
   Window window;
   int centre;
-  int64_t rows, pitch;
+  Rows rows;
+  int64_t pitch;
   int32_t* entries;
 
   SPCONV_HD void operator()(int64_t row, int line) const {
     const Space& space = window.output;
-    bool inside = row < rows;
+    bool inside = row < rows.given();
     Site site = space.load(coordinates, inside ? row : 0);
     unsigned rest = line;
     SPCONV_UNROLL
@@ -100,9 +101,11 @@ struct EnterInput {
   int32_t* output_coordinates;
 
   SPCONV_HD void operator()(int64_t row) const {
+    if (row >= keys.rows.given()) return;
     const Space& space = keys.window.output;
     keys.window.reach(keys.input.load(keys.coordinates, row), [&](int tap, const Site& site) {
       const int32_t output = outputs.row(space.key(site));
+      if (output < 0) return;  // past the capacity
       atomic_first_row(entries + tap * pitch + output, static_cast<int32_t>(row));
       space.store(output_coordinates, output, site);
     });
@@ -150,10 +153,11 @@ std::shared_ptr<Rulebook> build_submanifold(const Context& context, std::shared_
   const int32_t* coordinates = sites->coordinates(context);
   const SiteIndex index = sites->index(context);
   Buffer<int32_t> entries(context, taps * pitch);
+  const Rows in_use{rows, sites->count().on(context)};
   for_each_layer(context, pitch, taps / window.axes[kLast].kernel,
-                 FindNeighbours{coordinates, index, window, submanifold.centre, rows, pitch, entries.on(context)});
+                 FindNeighbours{coordinates, index, window, submanifold.centre, in_use, pitch, entries.on(context)});
 
-  if (sites->has_duplicates()) {
+  if (!sites->count() && sites->has_duplicates()) {
     submanifold.first_row = {context, rows};
     for_each(context, rows, FindFirstRow{coordinates, index, window.output, submanifold.first_row.on(context)});
   }
@@ -163,21 +167,28 @@ std::shared_ptr<Rulebook> build_submanifold(const Context& context, std::shared_
 }  // namespace
 
 std::shared_ptr<Rulebook> Rulebook::build(const Context& context, std::shared_ptr<const Sites> input,
-                                          const Geometry& geometry) {
-  if (geometry.kind == Kind::kSubmanifold) return build_submanifold(context, std::move(input), geometry);
-  return RulebookBuilder(context, std::move(input), geometry).finish(context);
+                                          const Geometry& geometry, const Capacity* capacity) {
+  require(input != nullptr, "a rulebook needs input sites");
+  if (geometry.kind == Kind::kSubmanifold) return build_submanifold(context.for_sites(), std::move(input), geometry);
+  return RulebookBuilder(context, std::move(input), geometry, capacity).finish(context);
 }
 
 Rulebook::Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output_rows, int64_t input_rows,
-                   Submanifold submanifold, std::shared_ptr<const Sites> output)
+                   Submanifold submanifold, std::shared_ptr<const Sites> output, Buffer<int32_t> input_count)
     : device_(device),
-      table_(std::move(entries), taps, output_rows, input_rows, submanifold.odd && !submanifold.first_row),
+      table_(std::move(entries), taps, output_rows, input_rows,
+             submanifold.odd && !submanifold.first_row && !(output && output->count()),
+             output ? output->count() : Buffer<int32_t>()),
       submanifold_(std::move(submanifold)),
-      output_(std::move(output)) {}
+      output_(std::move(output)),
+      input_count_(std::move(input_count)) {}
 
-const Table& Rulebook::reverse_table(const Context& context) const {
+const Table& Rulebook::reverse_table(const Context& caller) const {
+  const Context& context = caller.for_sites();
   const std::lock_guard lock(mutex_);
   if (reverse_) return *reverse_;
+  require(submanifold_.centre < 0 || !table_.count(),
+          "sites with a capacity are for inference: a submanifold table on them has no reverse");
   const int64_t sources = submanifold_.first_row ? 2 * output_rows() : output_rows();
   require(sources <= kMaxRows, "with duplicate coordinates the limit is ", kMaxRows / 2, " rows");
   Buffer<int32_t> entries = empty_entries(context, taps(), input_rows());
@@ -185,34 +196,40 @@ const Table& Rulebook::reverse_table(const Context& context) const {
       context, table_.pitch() / 4, taps(),
       Reverse{table_.entries_for_now(context).on(context), output_rows(), table_.pitch(), submanifold_.centre,
               submanifold_.first_row.on(context), entries.on(context), Table::pitch_for(input_rows())});
-  reverse_ = std::make_unique<Table>(std::move(entries), taps(), input_rows(), sources);
+  reverse_ = std::make_unique<Table>(std::move(entries), taps(), input_rows(), sources, false, input_count_);
   return *reverse_;
 }
 
-RulebookBuilder::RulebookBuilder(const Context& context, std::shared_ptr<const Sites> input, Geometry geometry)
+RulebookBuilder::RulebookBuilder(const Context& context, std::shared_ptr<const Sites> input, Geometry geometry,
+                                 const Capacity* capacity)
     : input_(std::move(input)), geometry_(std::move(geometry)), output_([&] {
         require_same_device(context, *input_);
         require(geometry_.kind != Kind::kSubmanifold, "a submanifold layer creates no sites");
-        return Sites(context, *input_, geometry_);
+        require(!input_->count() || capacity != nullptr, "sites made from sites with a capacity need one too");
+        return Sites(context.for_sites(), *input_, geometry_, capacity);
       }()) {}
 
-std::shared_ptr<Rulebook> RulebookBuilder::finish(const Context& context) const {
+std::shared_ptr<Rulebook> RulebookBuilder::finish(const Context& caller) const {
+  const Context& context = caller.for_sites();
   require_same_device(context, *input_);
   input_->validate();
   auto output = std::make_shared<Sites>(output_);
-  const int64_t rows = output->rows_ = output_.report_->wait().distinct_sites;
+  if (output_.report_) output->rows_ = output_.report_->wait().distinct_sites;
+  const int64_t rows = output->rows_;
   require(rows <= kMaxRows, "the layer would have ", rows, " output rows; the limit is ", kMaxRows);
   output->coordinates_ = {context, rows * (1 + output->grid().ndim())};
 
   const int taps = geometry_.taps();
   Buffer<int32_t> entries = empty_entries(context, taps, rows);
-  const ReachedKeys keys{input_->coordinates(context), input_->rows(), Space(input_->grid()),
+  const ReachedKeys keys{input_->coordinates(context),
+                         {input_->rows(), input_->count().on(context)},
+                         Space(input_->grid()),
                          Window(geometry_, output->grid())};
   for_each(context, input_->rows(),
            EnterInput{keys, output->index(context), Table::pitch_for(rows), entries.on(context),
                       output->coordinates_.on(context)});
   return std::make_shared<Rulebook>(context.device(), std::move(entries), taps, rows, input_->rows(),
-                                    Rulebook::Submanifold{}, std::move(output));
+                                    Rulebook::Submanifold{}, std::move(output), input_->count());
 }
 
 }  // namespace spconv

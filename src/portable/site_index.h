@@ -24,6 +24,7 @@ struct SiteIndex {
   const Node* nodes;
   const int32_t* row_of_rank;  // null when a site's rank is its row
   int depth;
+  uint32_t rows;  // a site of higher rank found no room, and counts as absent
 
   // The leaf of the 32 keys from key & ~31 on; it has no bits if none of them is present.
   SPCONV_HD Node leaf(uint64_t key) const {
@@ -51,7 +52,8 @@ struct SiteIndex {
   // The first row on the site, or -1.
   SPCONV_HD int32_t row(Node leaf, uint64_t key) const {
     if (!leaf.has(key)) return -1;
-    return row_of_rank != nullptr ? row_of_rank[leaf.child(key)] : static_cast<int32_t>(leaf.child(key));
+    const uint32_t rank = leaf.child(key);
+    return row_of_rank != nullptr ? row_of_rank[rank] : rank < rows ? static_cast<int32_t>(rank) : -1;
   }
   SPCONV_HD int32_t row(uint64_t key) const { return row(leaf(key), key); }
 };

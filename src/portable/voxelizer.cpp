@@ -14,17 +14,29 @@ namespace spconv {
 namespace detail {
 namespace {
 
-// A key is a cell's row-major position with x fastest; `volume` is the key of dropped points.
+// A key is a cell's row-major position, with the sample first and x fastest; `volume` is the key of dropped points.
 struct Cells {
-  int ndim;
+  int ndim, batch_size;
   int32_t shape[kMaxDims] = {};
-  uint64_t volume = 1;
+  uint64_t volume;
 
-  explicit Cells(const std::vector<int64_t>& sizes) : ndim(static_cast<int>(sizes.size())) {
+  explicit Cells(const std::vector<int64_t>& sizes, int batch_size = 1)
+      : ndim(static_cast<int>(sizes.size())), batch_size(batch_size), volume(batch_size) {
     for (int axis = 0; axis < ndim; ++axis) {
       shape[axis] = static_cast<int32_t>(sizes[axis]);
       volume *= sizes[axis];
     }
+  }
+
+  // Writes the cell with x last, and returns its sample.
+  SPCONV_HD int32_t decode(uint64_t key, int32_t* cell) const {
+    SPCONV_UNROLL
+    for (int axis = 0; axis < kMaxDims; ++axis) {
+      if (axis >= ndim) break;
+      cell[ndim - 1 - axis] = static_cast<int32_t>(key % shape[axis]);
+      key /= shape[axis];
+    }
+    return static_cast<int32_t>(key);
   }
 };
 
@@ -34,12 +46,15 @@ struct FindCells {
   float low[kMaxDims], size[kMaxDims];
   const T* points;
   int columns;
+  const int32_t* ends;  // null for one cloud
   uint64_t* keys;
   int32_t* order;
 
   SPCONV_HD void operator()(int64_t point) const {
-    uint64_t key = 0;
-    bool inside = true;
+    int sample = 0;
+    while (ends != nullptr && sample < cells.batch_size && point >= ends[sample]) ++sample;
+    uint64_t key = sample;
+    bool inside = sample < cells.batch_size;
     SPCONV_UNROLL
     for (int axis = kMaxDims - 1; axis >= 0; --axis) {
       if (axis >= cells.ndim) continue;
@@ -103,7 +118,7 @@ struct DescribeVoxels {
   }
 
   SPCONV_HD void operator()(int64_t i) const {
-    uint64_t key = runs.keys[i];
+    const uint64_t key = runs.keys[i];
     if (output.voxel_ids != nullptr) {
       output.voxel_ids[runs.order[i]] = key == runs.cells.volume ? -1 : voxel_at(runs.head_of(i));
     }
@@ -113,12 +128,7 @@ struct DescribeVoxels {
     const int64_t end = runs.count - i < output.max_points ? runs.count : i + output.max_points;
     heads[voxel] = static_cast<int32_t>(i);
     output.counts[voxel] = static_cast<int32_t>(runs.lower_bound(i + 1, end, key + 1) - i);
-    SPCONV_UNROLL
-    for (int axis = 0; axis < kMaxDims; ++axis) {
-      if (axis >= runs.cells.ndim) break;
-      output.coordinates[(voxel + 1) * runs.cells.ndim - 1 - axis] = static_cast<int32_t>(key % runs.cells.shape[axis]);
-      key /= runs.cells.shape[axis];
-    }
+    runs.cells.decode(key, output.coordinates + voxel * runs.cells.ndim);
   }
 };
 
@@ -156,6 +166,61 @@ struct PadWithMean {
   }
 };
 
+template <class T>
+struct WriteMeans {
+  Runs runs;
+  const int32_t* opened;
+  VoxelMeans means;
+  void* features;
+  int32_t *indices, *count;
+
+  SPCONV_HD void operator()(int64_t head, int column) const {
+    if (head == 0 && column == 0) *count = opened[runs.count - 1];
+    if (!runs.is_head(head)) return;
+    const int64_t voxel = opened[runs.order[head]] - 1;
+    if (voxel >= means.capacity) return;
+
+    const uint64_t key = runs.keys[head];
+    const int columns = means.points.columns;
+    const int64_t end =
+        means.max_points == 0 || runs.count - head < means.max_points ? runs.count : head + means.max_points;
+    Wide<T> sum = 0;
+    int64_t i = head;
+    for (; i < end && runs.keys[i] == key; ++i) {
+      sum += widen(static_cast<const T*>(means.points.data)[int64_t{runs.order[i]} * columns + column]);
+    }
+    store_as(features, means.dtype, voxel * columns + column, sum / static_cast<Wide<T>>(i - head));
+    int32_t* const row = indices + voxel * (1 + runs.cells.ndim);
+    if (column == 0) *row = runs.cells.decode(key, row + 1);
+  }
+};
+
+// Fills the three arrays that Voxelization describes.
+void group_points(const Context& context, const VoxelGrid& grid, const Cells& cells, const Points& points,
+                  const int32_t* ends, Buffer<uint64_t>& keys, Buffer<int32_t>& order, Buffer<int32_t>& opened) {
+  require(points.columns >= cells.ndim, "points need at least ", cells.ndim, " columns, but have ", points.columns);
+  require(points.rows >= 0 && points.rows <= kMaxRows, "at most ", kMaxRows, " points are supported, not ",
+          points.rows);
+  if (points.rows == 0) return;
+
+  keys = Buffer<uint64_t>(context, points.rows);
+  order = Buffer<int32_t>(context, points.rows);
+  with_type(points.dtype, [&](auto element) {
+    using T = decltype(element);
+    FindCells<T> body{
+        cells, {}, {}, static_cast<const T*>(points.data), points.columns, ends, keys.on(context), order.on(context)};
+    std::copy(grid.low.begin(), grid.low.end(), body.low);
+    std::copy(grid.voxel_size.begin(), grid.voxel_size.end(), body.size);
+    for_each(context, points.rows, body);
+  });
+  sort_pairs(context, keys, order, points.rows, 64 - __builtin_clzll(cells.volume));
+
+  opened = Buffer<int32_t>(context, points.rows);
+  for_each(context, points.rows,
+           MarkOpeners{{cells, keys.on(context), order.on(context), points.rows}, opened.on(context)});
+  inclusive_sum(context, opened.on(context), points.rows);
+}
+
 }  // namespace
 }  // namespace detail
 
@@ -182,29 +247,9 @@ std::vector<int64_t> VoxelGrid::shape() const {
 
 Voxelization::Voxelization(const Context& context, const VoxelGrid& grid, const Points& points, int64_t max_voxels)
     : points_(points), shape_(grid.shape()) {
-  const detail::Cells cells(shape_);
-  require(points.columns >= cells.ndim, "points need at least ", cells.ndim, " columns, but have ", points.columns);
-  require(points.rows >= 0 && points.rows <= kMaxRows, "at most ", kMaxRows, " points are supported, not ",
-          points.rows);
   require(max_voxels >= 0, "the voxel limit must not be negative, but is ", max_voxels);
+  detail::group_points(context, grid, detail::Cells(shape_), points, nullptr, keys_, order_, opened_);
   if (points.rows == 0) return;
-
-  keys_ = Buffer<uint64_t>(context, points.rows);
-  order_ = Buffer<int32_t>(context, points.rows);
-  detail::with_type(points.dtype, [&](auto element) {
-    using T = decltype(element);
-    detail::FindCells<T> body{
-        cells, {}, {}, static_cast<const T*>(points.data), points.columns, keys_.on(context), order_.on(context)};
-    std::copy(grid.low.begin(), grid.low.end(), body.low);
-    std::copy(grid.voxel_size.begin(), grid.voxel_size.end(), body.size);
-    detail::for_each(context, points.rows, body);
-  });
-  detail::sort_pairs(context, keys_, order_, points.rows, 64 - __builtin_clzll(cells.volume));
-
-  opened_ = Buffer<int32_t>(context, points.rows);
-  const detail::Runs runs{cells, keys_.on(context), order_.on(context), points.rows};
-  detail::for_each(context, points.rows, detail::MarkOpeners{runs, opened_.on(context)});
-  detail::inclusive_sum(context, opened_.on(context), points.rows);
   int32_t total = 0;
   detail::copy_to_host(context, &total, opened_.on(context) + points.rows - 1, sizeof(total));
   voxels_ = std::min<int64_t>(total, max_voxels);
@@ -226,6 +271,28 @@ void Voxelization::write(const Context& context, const Output& output) const {
     if (!output.pad_with_mean) return;
     detail::for_each_cell(context, voxels_, points_.columns,
                           detail::PadWithMean<T>{points_.columns, output.max_points, output.counts, voxels});
+  });
+}
+
+void voxel_means(const Context& context, const VoxelGrid& grid, const VoxelMeans& means, void* features,
+                 int32_t* indices, int32_t* count) {
+  const std::vector<int64_t> shape = grid.shape();
+  Grid{means.batch_size, shape}.validate();
+  require(means.ends != nullptr && count != nullptr, "voxel means need the ends of the clouds, and room for a count");
+  require(means.max_points >= 0, "max_points must not be negative, but is ", means.max_points);
+  require(means.capacity >= 0, "the capacity must not be negative, but is ", means.capacity);
+  const Points& points = means.points;
+  const detail::Cells cells(shape, means.batch_size);
+  Buffer<uint64_t> keys;
+  Buffer<int32_t> order;
+  Buffer<int32_t> opened;
+  detail::group_points(context, grid, cells, points, means.ends, keys, order, opened);
+  if (points.rows == 0) return detail::fill_bytes(context, count, 0, sizeof(*count));
+  const detail::Runs runs{cells, keys.on(context), order.on(context), points.rows};
+  detail::with_type(points.dtype, [&](auto element) {
+    detail::for_each_cell(
+        context, points.rows, points.columns,
+        detail::WriteMeans<decltype(element)>{runs, opened.on(context), means, features, indices, count});
   });
 }
 

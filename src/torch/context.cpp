@@ -11,7 +11,7 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/cuda/CUDAStream.h>
+#include <c10/cuda/CUDAGuard.h>
 #endif
 
 namespace spconv::pytorch {
@@ -39,23 +39,48 @@ struct Owner {
   c10::DataPtr memory;
   void operator()(void* /*address*/) { memory.clear(); }
 };
+
+std::shared_ptr<void> allocate_on_current_stream(const Context& context, size_t bytes) {
+  c10::DataPtr memory = allocator_for(context)->allocate(bytes);
+  void* address = memory.get();
+  return {address, Owner{std::move(memory)}};
+}
+
+thread_local Stream sites_stream = nullptr;
+
+#ifdef SPCONV_CUDA
+// It reads only memory of its own, so it has no use to record.
+class SitesContext final : public Context {
+ public:
+  using Context::Context;
+
+  std::shared_ptr<void> allocate(size_t bytes) const override {
+    const c10::cuda::CUDAStreamGuard guard(
+        c10::cuda::getStreamFromExternal(stream(), static_cast<c10::DeviceIndex>(device())));
+    return allocate_on_current_stream(*this, bytes);
+  }
+};
+#endif
 }  // namespace
+
+void set_sites_stream(Stream stream) { sites_stream = stream; }
 
 TorchContext::TorchContext(at::Device device) : Context(context_for(device)), guard_(device) {
 #ifdef SPCONV_CUDA
+  if (sites_stream != nullptr && is_cuda()) {
+    for_sites_ = std::make_unique<SitesContext>(this->device(), sites_stream);
+    return;
+  }
   // A layer whose rulebook exists waits for nothing, so a graph would take it, and freeze that rulebook in. The
   // default stream cannot be captured.
   TORCH_CHECK(
       stream() == nullptr || c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None,
-      "spconv layers cannot be captured in a CUDA graph: a replay would not see new coordinates");
+      "spconv layers cannot be captured in a CUDA graph this way: a replay would not see new coordinates. Use "
+      "spconv.pytorch.capture");
 #endif
 }
 
-std::shared_ptr<void> TorchContext::allocate(size_t bytes) const {
-  c10::DataPtr memory = allocator_for(*this)->allocate(bytes);
-  void* address = memory.get();
-  return {address, Owner{std::move(memory)}};
-}
+std::shared_ptr<void> TorchContext::allocate(size_t bytes) const { return allocate_on_current_stream(*this, bytes); }
 
 void TorchContext::record_use([[maybe_unused]] const std::shared_ptr<void>& memory) const {
 #ifdef SPCONV_CUDA

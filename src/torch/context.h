@@ -8,6 +8,10 @@
 
 namespace spconv::pytorch {
 
+// Lets this thread's layers be captured in a CUDA graph, with the work that depends on sites alone on the given stream.
+// Null ends that.
+void set_sites_stream(Stream stream);
+
 // Makes the device current for its lifetime.
 class TorchContext final : public Context {
  public:
@@ -18,12 +22,14 @@ class TorchContext final : public Context {
   void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) const override;
   void cpu_gemm(const Gemm& gemm) const override;
   cublasContext* blas() const override;
+  const Context& for_sites() const override { return for_sites_ ? *for_sites_ : *this; }
 
   // An uninitialised, contiguous tensor on the device, made without a trip through the dispatcher.
   at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) const;
 
  private:
   c10::DeviceGuard guard_;
+  std::unique_ptr<const Context> for_sites_;
 };
 
 at::Device torch_device(int device);

@@ -79,7 +79,7 @@ class Vectors {
 };
 
 at::Tensor run_forward(const Layer& layer, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                       const Norm* norm = nullptr) {
+                       const Norm* norm = nullptr, const at::Tensor& residual = {}) {
   SPCONV_RECORD("conv");
   const Convolution conv = describe(layer, x, weight);
   check_rows(x, conv, conv.x_rows(), conv.in_channels);
@@ -94,6 +94,8 @@ at::Tensor run_forward(const Layer& layer, const at::Tensor& x, const at::Tensor
     epilogue.epsilon = norm->epsilon;
     epilogue.relu = norm->relu;
   }
+  const at::Tensor addend = residual.defined() ? packed(residual) : residual;
+  if (addend.defined()) epilogue.residual = addend.const_data_ptr();
   const TorchContext context(x.device());
   at::Tensor y = context.empty({conv.y_rows(), conv.out_channels}, x.scalar_type());
   convolve(context, conv, packed(x).const_data_ptr(), packed(weight).const_data_ptr(), y.data_ptr(), epilogue);
@@ -225,13 +227,27 @@ at::Tensor conv_without_autocast(const Layer& layer, const at::Tensor& features,
 }
 
 at::Tensor conv_norm(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias,
-                     const Norm& norm) {
-  if (norm.use_batch_statistics || !norm.running_mean.defined() || !norm.running_var.defined() ||
-      norm.batches_tracked.defined() || needs_gradient(features, weight, bias, norm.scale, norm.shift)) {
-    return batch_norm(conv(layer, features, weight, bias), norm);
-  }
+                     const Norm& norm, const at::Tensor& residual) {
   const Operands operands = autocast(features, weight);
-  return run_forward(layer, operands.x, operands.weight, bias, &norm);
+  const auto fits = [&] {
+    const Convolution conv = describe(layer, operands.x, operands.weight);
+    return residual.scalar_type() == operands.x.scalar_type() && residual.device() == features.device() &&
+           residual.sizes() == at::IntArrayRef{conv.y_rows(), conv.out_channels};
+  };
+  if (!norm.use_batch_statistics && !norm.batches_tracked.defined() && (!residual.defined() || fits()) &&
+      !needs_gradient(features, weight, bias, norm.scale, norm.shift, residual)) {
+    return run_forward(layer, operands.x, operands.weight, bias, &norm, residual);
+  }
+
+  at::Tensor y = differentiable_conv(layer, operands.x, operands.weight, bias);
+  if (norm.use_batch_statistics || norm.running_mean.defined()) {
+    if (!residual.defined()) return batch_norm(y, norm);
+    Norm linear = norm;
+    linear.relu = false;
+    y = batch_norm(y, linear);
+  }
+  if (residual.defined()) y = y.add(residual);
+  return norm.relu ? y.relu() : y;
 }
 
 at::Tensor conv_input_gradient(const Layer& layer, const at::Tensor& y_grad, const at::Tensor& weight) {

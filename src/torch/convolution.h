@@ -24,9 +24,10 @@ at::Tensor conv(const Layer& layer, const at::Tensor& features, const at::Tensor
 at::Tensor conv_without_autocast(const Layer& layer, const at::Tensor& features, const at::Tensor& weight,
                                  const at::Tensor& bias);
 
-// conv, then batch_norm; in one kernel when running statistics are used and no gradient is needed.
+// relu(batch_norm(conv) + residual); in one kernel when no batch statistics and no gradient are needed. The residual
+// may be undefined, and a norm with no statistics of either kind is left out, but for its ReLU.
 at::Tensor conv_norm(const Layer& layer, const at::Tensor& features, const at::Tensor& weight, const at::Tensor& bias,
-                     const Norm& norm);
+                     const Norm& norm, const at::Tensor& residual);
 
 // The two gradients, differentiable too. Of `like`, a weight, only the shape and dtype are used.
 at::Tensor conv_input_gradient(const Layer& layer, const at::Tensor& y_grad, const at::Tensor& weight);

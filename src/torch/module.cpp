@@ -106,6 +106,26 @@ void define_rulebooks(py::module_& module) {
           WithoutGil());
 }
 
+void define_capacities(py::module_& module) {
+  py::register_local_exception<CapacityError>(module, "CapacityError", PyExc_ValueError);
+  py::class_<Status>(module, "Status")
+      .def(py::init())
+      .def(
+          "check", [](Status& status, at::Device device) { status.check(TorchContext(device)); }, WithoutGil())
+      .def("rows", &Status::rows);
+  module.def("sites_with_capacity", [](const at::Tensor& indices, Axes shape, int64_t batch_size,
+                                       const at::Tensor& count, std::string name, Status& status) {
+    return make_sites(indices, std::move(shape), batch_size, count, std::move(name), status);
+  });
+  module.def("rulebook_with_capacity",
+             [](const SitesPointer& sites, const Geometry& geometry, int64_t rows, std::string name, Status& status) {
+               const Capacity capacity{rows, std::move(name), &status};
+               return Rulebook::build(TorchContext(torch_device(sites->device())), sites, geometry, &capacity);
+             });
+  module.def("count_of", &count_of);
+  module.def("set_sites_stream", [](uintptr_t stream) { set_sites_stream(reinterpret_cast<Stream>(stream)); });
+}
+
 void define_convolution(py::module_& module) {
   module.def(
       "conv",
@@ -119,11 +139,13 @@ void define_convolution(py::module_& module) {
       "conv_norm",
       [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
          bool gather_scatter, bool allow_tf32, bool weight_is_transposed, Optional scale, Optional shift, Optional mean,
-         Optional variance, Optional tracked, bool use_batch_statistics, double momentum, double epsilon, bool relu) {
+         Optional variance, Optional tracked, bool use_batch_statistics, double momentum, double epsilon, bool relu,
+         Optional residual) {
         return conv_norm({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed}, features,
                          weight, or_undefined(bias),
                          {or_undefined(scale), or_undefined(shift), or_undefined(mean), or_undefined(variance),
-                          or_undefined(tracked), use_batch_statistics, momentum, epsilon, relu});
+                          or_undefined(tracked), use_batch_statistics, momentum, epsilon, relu},
+                         or_undefined(residual));
       },
       WithoutGil());
   module.def(
@@ -175,6 +197,13 @@ void define_voxelizer(py::module_& module) {
         return voxelize(points, grid_of(size, range), max_voxels, max_points, pad_with_mean, with_ids);
       },
       WithoutGil());
+  module.def(
+      "voxel_means",
+      [](const at::Tensor& points, const at::Tensor& ends, Floats size, Floats range, int64_t capacity, int max_points,
+         const at::Tensor& like) {
+        return voxel_means(points, ends, grid_of(size, range), capacity, max_points, like);
+      },
+      WithoutGil());
 }
 
 // PyTorch's errors keep their Python types: ValueError, TypeError, OutOfMemoryError.
@@ -197,6 +226,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("has_cuda") = false;
 #endif
   define_rulebooks(module);
+  define_capacities(module);
   define_convolution(module);
   define_pooling_and_dense(module);
   define_voxelizer(module);

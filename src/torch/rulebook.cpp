@@ -23,20 +23,33 @@ at::Tensor copy_of(const TorchContext& context, const int32_t* data, int64_t row
   if (copy.numel() > 0) copy.copy_(view_of(context, data, rows, columns, pitch));
   return copy;
 }
+
+IndexType checked_type(const at::Tensor& indices, size_t ndim) {
+  TORCH_CHECK_TYPE(indices.scalar_type() == at::kInt || indices.scalar_type() == at::kLong,
+                   "indices must be torch.int32 or torch.int64, not ", dtype_name(indices));
+  TORCH_CHECK_VALUE(indices.dim() == 2 && indices.size(1) == static_cast<int64_t>(1 + ndim), "indices must be [rows, ",
+                    1 + ndim, "], a batch index and ", ndim, " coordinates, not ", indices.sizes());
+  check_has_memory(indices);
+  return indices.scalar_type() == at::kInt ? IndexType::kInt32 : IndexType::kInt64;
+}
 }  // namespace
 
 std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t> shape, int64_t batch_size) {
   SPCONV_RECORD("sites");
-  TORCH_CHECK_TYPE(indices.scalar_type() == at::kInt || indices.scalar_type() == at::kLong,
-                   "indices must be torch.int32 or torch.int64, not ", dtype_name(indices));
-  const auto columns = static_cast<int64_t>(1 + shape.size());
-  TORCH_CHECK_VALUE(indices.dim() == 2 && indices.size(1) == columns, "indices must be [rows, ", columns,
-                    "], a batch index and ", shape.size(), " coordinates, not ", indices.sizes());
-  check_has_memory(indices);
+  const IndexType type = checked_type(indices, shape.size());
   const TorchContext context(indices.device());
-  return std::make_shared<Sites>(context, packed(indices).const_data_ptr(),
-                                 indices.scalar_type() == at::kInt ? IndexType::kInt32 : IndexType::kInt64,
-                                 indices.size(0), Grid{batch_size, std::move(shape)});
+  return std::make_shared<Sites>(context, packed(indices).const_data_ptr(), type, indices.size(0),
+                                 Grid{batch_size, std::move(shape)});
+}
+
+std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t> shape, int64_t batch_size,
+                                  const at::Tensor& count, std::string name, Status& status) {
+  const IndexType type = checked_type(indices, shape.size());
+  TORCH_CHECK_VALUE(count.device() == indices.device(), "the count is on another device than the indices");
+  const TorchContext context(indices.device());
+  return std::make_shared<Sites>(context, packed(indices).const_data_ptr(), type, count.const_data_ptr<int32_t>(),
+                                 Grid{batch_size, std::move(shape)},
+                                 Capacity{indices.size(0), std::move(name), &status});
 }
 
 at::Tensor indices_of(const Sites& sites) {
@@ -44,6 +57,12 @@ at::Tensor indices_of(const Sites& sites) {
   const TorchContext context(torch_device(sites.device()));
   const int columns = 1 + sites.grid().ndim();
   return copy_of(context, sites.coordinates(context), sites.rows(), columns, columns);
+}
+
+at::Tensor count_of(const Sites& sites) {
+  TORCH_CHECK_VALUE(sites.count(), "these sites have no capacity");
+  const TorchContext context(torch_device(sites.device()));
+  return copy_of(context, sites.count().on(context), 1, 1, 1).squeeze_(1);
 }
 
 at::Tensor entries_of(const Rulebook& rulebook, bool reverse) {

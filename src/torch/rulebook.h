@@ -9,8 +9,15 @@ namespace spconv::pytorch {
 
 std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t> shape, int64_t batch_size);
 
+// With a capacity, which is the rows of `indices`: `count` is int32 [1], on their device.
+std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t> shape, int64_t batch_size,
+                                  const at::Tensor& count, std::string name, Status& status);
+
 // A fresh int32 copy of the coordinates.
 at::Tensor indices_of(const Sites& sites);
+
+// A fresh copy of the count of sites with a capacity, int32 [1].
+at::Tensor count_of(const Sites& sites);
 
 // A fresh int32 copy of the entries, [taps, rows].
 at::Tensor entries_of(const Rulebook& rulebook, bool reverse);

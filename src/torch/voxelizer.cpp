@@ -5,21 +5,28 @@
 
 namespace spconv::pytorch {
 
+namespace {
+// One thread on the CPU: loaders fork, and OpenMP hangs in the child of a process that has used it.
+const Context& without_threads(const TorchContext& context) {
+  static const Context serial;
+  return context.is_cuda() ? context : serial;
+}
+
+Points describe(const at::Tensor& points) {
+  TORCH_CHECK_VALUE(points.dim() == 2, "points must be [points, features], but have shape ", points.sizes());
+  return {points.const_data_ptr(), dtype_of(points, "points"), points.size(0), static_cast<int>(points.size(1))};
+}
+}  // namespace
+
 std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxelize(const at::Tensor& points,
                                                                                    const VoxelGrid& grid,
                                                                                    int64_t max_voxels, int max_points,
                                                                                    bool pad_with_mean, bool with_ids) {
   SPCONV_RECORD("voxelize");
-  TORCH_CHECK_VALUE(points.dim() == 2, "points must be [points, features], but have shape ", points.sizes());
-  const DType dtype = dtype_of(points, "points");
   const TorchContext torch_context(points.device());
-  // One thread on the CPU: loaders fork, and OpenMP hangs in the child of a process that has used it.
-  const Context serial;
-  const Context& context = torch_context.is_cuda() ? torch_context : serial;
-
+  const Context& context = without_threads(torch_context);
   const at::Tensor source = packed(points);
-  const Voxelization voxelization(
-      context, grid, {source.const_data_ptr(), dtype, source.size(0), static_cast<int>(source.size(1))}, max_voxels);
+  const Voxelization voxelization(context, grid, describe(source), max_voxels);
 
   const int64_t count = voxelization.voxels();
   at::Tensor voxels = torch_context.empty({count, max_points, source.size(1)}, source.scalar_type());
@@ -30,6 +37,23 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxeli
   voxelization.write(context, {voxels.data_ptr(), coordinates.data_ptr<int32_t>(), counts.data_ptr<int32_t>(),
                                ids ? ids->data_ptr<int64_t>() : nullptr, max_points, pad_with_mean});
   return {voxels, coordinates, counts, ids};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> voxel_means(const at::Tensor& points, const at::Tensor& ends,
+                                                           const VoxelGrid& grid, int64_t capacity, int max_points,
+                                                           const at::Tensor& like) {
+  SPCONV_RECORD("voxel_means");
+  TORCH_CHECK_VALUE(ends.device() == points.device() && ends.is_contiguous(), "ends must be beside the points");
+  const TorchContext context(points.device());
+  const at::Tensor source = packed(points);
+  const VoxelMeans means{describe(source), ends.const_data_ptr<int32_t>(), static_cast<int>(ends.numel()),
+                         max_points,       dtype_of(like, "features"),     capacity};
+  at::Tensor features = context.empty({capacity, source.size(1)}, like.scalar_type());
+  at::Tensor indices = context.empty({capacity, static_cast<int64_t>(1 + grid.voxel_size.size())}, at::kInt);
+  at::Tensor count = context.empty({1}, at::kInt);
+  spconv::voxel_means(without_threads(context), grid, means, features.data_ptr(), indices.data_ptr<int32_t>(),
+                      count.data_ptr<int32_t>());
+  return {features, indices, count};
 }
 
 }  // namespace spconv::pytorch

@@ -15,4 +15,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxeli
                                                                                    int64_t max_voxels, int max_points,
                                                                                    bool pad_with_mean, bool with_ids);
 
+// Features and indices of `capacity` rows, and int32 [1]: how many voxels there are. `ends` is int32 [batch].
+std::tuple<at::Tensor, at::Tensor, at::Tensor> voxel_means(const at::Tensor& points, const at::Tensor& ends,
+                                                           const VoxelGrid& grid, int64_t capacity, int max_points,
+                                                           const at::Tensor& like);
+
 }  // namespace spconv::pytorch

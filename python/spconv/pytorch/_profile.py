@@ -115,13 +115,20 @@ class _Recorder:
         return self._time(self._row(self._names[id(layer)], type(layer).__name__), column, x, call)
 
     def _run_conv(
-        self, run: Callable[..., Any], layer: SparseConvolution, x: Any, add_input: Any, norm: Any, relu: bool
+        self,
+        run: Callable[..., Any],
+        layer: SparseConvolution,
+        x: Any,
+        add_input: Any,
+        norm: Any,
+        relu: bool,
+        residual: Any = None,
     ) -> Any:
-        out = self._run_layer("conv_ms", run, layer, x, add_input, norm, relu)
+        out = self._run_layer("conv_ms", run, layer, x, add_input, norm, relu, residual)
         if (row := self._rows.get(self._names.get(id(layer), ""))) is not None:
             row.kernels = row.kernels or {"torch.mm"}
-            if norm is not None:
-                row.kind = f"{type(layer).__name__}+BN{'+ReLU' if relu else ''}"
+            fused = ("+BN", norm is not None), ("+add", residual is not None), ("+ReLU", relu)
+            row.kind = type(layer).__name__ + "".join(name for name, present in fused if present)
         return out
 
     def _run_dense(self, run: Callable[..., Any], x: SparseConvTensor, *args: Any, **kwargs: Any) -> Any:

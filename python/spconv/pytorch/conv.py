@@ -20,6 +20,7 @@ from spconv.pytorch._window import Size
 from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 _NATIVE = ConvAlgo.Native
+_NO_NORM = None, None, None, None, None, False, 0.0, 0.0
 
 
 def _runs_in_16_bits_on_cuda(features: Tensor) -> bool:
@@ -130,8 +131,14 @@ class SparseConvolution(WindowedLayer):
     _fusable_forward = forward
 
     def _forward(
-        self, x: SparseConvTensor, add_input: SparseConvTensor | None, norm: nn.BatchNorm1d | None, relu: bool
+        self,
+        x: SparseConvTensor,
+        add_input: SparseConvTensor | None,
+        norm: nn.BatchNorm1d | None,
+        relu: bool,
+        residual: Tensor | None = None,
     ) -> SparseConvTensor:
+        """relu(norm(forward(x, add_input)) + residual), each step optional."""
         plan = self._plan_for(x)
         features = x._features
         weight: Any
@@ -163,13 +170,14 @@ class SparseConvolution(WindowedLayer):
             if plan.is_grouped:
                 features = self._convolve_groups(features, weight, bias, rulebook, gather)
             else:
-                if norm is not None and not plan.activates:
+                if (norm is not None or relu or residual is not None) and add_input is None and not plan.activates:
                     # An output that has no snapshot yet lies on the input's rows.
                     known = out._coordinates.sites
-                    arguments = native_arguments(norm, relu, len(features) if known is None else known.rows)
+                    rows = len(features) if known is None else known.rows
+                    arguments = (*_NO_NORM, relu) if norm is None else native_arguments(norm, relu, rows)
                     if arguments is not None:
                         out._features = _C.conv_norm(
-                            features, weight, bias, rulebook, inverse, gather, tf32, transposed, *arguments
+                            features, weight, bias, rulebook, inverse, gather, tf32, transposed, *arguments, residual
                         )
                         return out
                 features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32, transposed)
@@ -181,7 +189,11 @@ class SparseConvolution(WindowedLayer):
             features = features + add_input._features
         if plan.activates:
             features = self._activate(features)
-        out._features = features if norm is None else normalize(features, norm, relu)
+        if norm is not None:
+            features = normalize(features, norm, relu and residual is None)
+        if residual is not None:
+            features = features + residual
+        out._features = torch.relu(features) if relu and (norm is None or residual is not None) else features
         return out
 
     def _output_like(self, x: SparseConvTensor) -> SparseConvTensor:
