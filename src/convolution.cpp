@@ -20,6 +20,7 @@ void validate(const Context& context, const Convolution& conv) {
     require(channels >= 1 && channels <= kMaxChannels, "a convolution has 1 to ", kMaxChannels, " channels, not ",
             channels);
   }
+  require(conv.groups == 1, "the core has no grouped convolution");
   require(conv.weight_dtype == conv.dtype || (conv.weight_dtype == DType::kFloat32 && size_of(conv.dtype) == 2),
           "the weight must have the features' dtype, or be fp32 beside 16-bit features");
 }
@@ -109,7 +110,7 @@ Kernel chosen_kernel(const Context& context, const Convolution& conv) {
 }
 
 const char* name_of(Kernel kernel) {
-  constexpr const char* kNames[] = {"auto", "gather-scatter", "narrow", "mma", "wgmma"};
+  constexpr const char* kNames[] = {"auto", "gather-scatter", "narrow", "mma", "wgmma", "depthwise"};
   return kNames[static_cast<int>(kernel)];
 }
 

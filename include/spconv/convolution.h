@@ -10,18 +10,19 @@ enum class Dataflow {
   kGatherScatter,  // gather, library GEMM, scatter-add; reads the pair counts back once for each table
 };
 
-enum class Kernel { kAuto, kGatherScatter, kNarrow, kMma, kWgmma };
+enum class Kernel { kAuto, kGatherScatter, kNarrow, kMma, kWgmma, kDepthwise };
 
 enum class RowOrder { kAuto, kNatural, kSorted };
 
-// y[rows, out_channels] from x[source rows, in_channels] and weight[out_channels, taps, in_channels].
+// y[rows, out_channels] from x[source rows, in_channels] and weight[out_channels, taps, in_channels / groups].
 struct Convolution {
   const Rulebook* rulebook = nullptr;
   bool inverse = false;  // x lies on the rulebook's output sites and y on its input sites
   int in_channels = 0, out_channels = 0;
+  int groups = 1;                        // divides both; each group of y's channels reads only that group of x's
   DType dtype = DType::kFloat32;         // of x, y, the residual and their gradients
   DType weight_dtype = DType::kFloat32;  // of the weight and its gradient: dtype, or fp32 beside a 16-bit dtype
-  bool weight_is_transposed = false;     // it and its gradient are [in_channels, taps, out_channels]
+  bool weight_is_transposed = false;     // it and its gradient are [in_channels, taps, out_channels / groups]
   Dataflow dataflow = Dataflow::kFused;
   bool allow_tf32 = false;
 
