@@ -3,7 +3,9 @@
 from spconv.core import ConvAlgo
 from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, spatial, tables, utils
 from spconv.pytorch._checkpoint import convert_state_dict
+from spconv.pytorch._onto import SparseConvOnto1d, SparseConvOnto2d, SparseConvOnto3d, SparseConvOnto4d
 from spconv.pytorch._profile import profile
+from spconv.pytorch._samples import SparseInstanceNorm, broadcast_add, broadcast_mul, split_batch
 from spconv.pytorch._unpool import (
     SparseAvgUnpool1d,
     SparseAvgUnpool2d,
@@ -51,11 +53,17 @@ from spconv.pytorch.pool import (
     SparseAvgPool4d,
     SparseGlobalAvgPool,
     SparseGlobalMaxPool,
+    SparseGlobalSumPool,
     SparseMaxPool1d,
     SparseMaxPool2d,
     SparseMaxPool3d,
     SparseMaxPool4d,
+    SparseSumPool1d,
+    SparseSumPool2d,
+    SparseSumPool3d,
+    SparseSumPool4d,
 )
+from spconv.pytorch.spatial import prune, union
 from spconv.pytorch.tables import AddTable, ConcatTable, JoinTable
 
 __all__ = [
@@ -78,6 +86,10 @@ __all__ = [
     "SparseConv2d",
     "SparseConv3d",
     "SparseConv4d",
+    "SparseConvOnto1d",
+    "SparseConvOnto2d",
+    "SparseConvOnto3d",
+    "SparseConvOnto4d",
     "SparseConvTensor",
     "SparseConvTranspose1d",
     "SparseConvTranspose2d",
@@ -85,7 +97,9 @@ __all__ = [
     "SparseConvTranspose4d",
     "SparseGlobalAvgPool",
     "SparseGlobalMaxPool",
+    "SparseGlobalSumPool",
     "SparseIdentity",
+    "SparseInstanceNorm",
     "SparseInverseConv1d",
     "SparseInverseConv2d",
     "SparseInverseConv3d",
@@ -101,12 +115,18 @@ __all__ = [
     "SparseModule",
     "SparseReLU",
     "SparseSequential",
+    "SparseSumPool1d",
+    "SparseSumPool2d",
+    "SparseSumPool3d",
+    "SparseSumPool4d",
     "SubMConv1d",
     "SubMConv2d",
     "SubMConv3d",
     "SubMConv4d",
     "ToDense",
     "assign_name_for_sparse_modules",
+    "broadcast_add",
+    "broadcast_mul",
     "conv",
     "convert_state_dict",
     "core",
@@ -117,7 +137,10 @@ __all__ = [
     "ops",
     "pool",
     "profile",
+    "prune",
     "spatial",
+    "split_batch",
     "tables",
+    "union",
     "utils",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
-from torch.compiler import is_dynamo_compiling
+import torch
 
 from spconv.pytorch.core import _tracing_error, _tracing_state
 
@@ -19,7 +19,8 @@ def eager_only(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
     @wraps(function)
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if is_dynamo_compiling():
+        # Unless a frame has a tensor or names `torch`, the compiler passes it over and traces the functions below.
+        if torch.compiler.is_dynamo_compiling():
             from spconv.pytorch import _compile
 
             return _compile.eagerly(partial(function, *args, **kwargs))
@@ -27,4 +28,6 @@ def eager_only(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
             raise _tracing_error()
         return function(*args, **kwargs)
 
+    # The compiler counts recompilations by code object, so each function needs its own.
+    guarded.__code__ = guarded.__code__.replace(co_name=function.__name__)
     return guarded

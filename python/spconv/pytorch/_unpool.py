@@ -10,6 +10,7 @@ import torch
 from spconv._native import _C
 from spconv.pytorch._eager import eager_only
 from spconv.pytorch._layer import WindowedLayer
+from spconv.pytorch._lookup import pairs_by_window
 from spconv.pytorch._reduce import first_maxima, sum_rows, take_rows, widened
 from spconv.pytorch._window import Size
 from spconv.pytorch.core import SparseConvTensor
@@ -59,10 +60,9 @@ class _SparseMaxUnpool(_Unpool):
                 f"the max pool with indice_key {self.indice_key!r} took {pooled.shape[1]} channels on {pooled.device}, "
                 f"but the input has {features.shape[1]} on {features.device}"
             )
-        table = rulebook.table().t()
-        windows, taps = (table >= 0).nonzero().unbind(1)
-        rows, pairs = table[windows, taps], torch.arange(len(windows), device=table.device)
-        won = first_maxima(pooled.index_select(0, rows), windows, len(table))[windows] == pairs[:, None]
+        windows, rows = pairs_by_window(rulebook)
+        pairs = torch.arange(len(rows), device=rows.device)
+        won = first_maxima(pooled.index_select(0, rows), windows, len(features))[windows] == pairs[:, None]
         shares = take_rows(widened(features), windows).where(won, 0)
         sums, wins = sum_rows(torch.cat([shares, won.to(shares.dtype)], 1), pairs, rows, len(pooled)).tensor_split(2, 1)
         out._features = (sums / wins.detach().clamp(min=1)).to(features.dtype)

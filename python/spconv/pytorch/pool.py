@@ -11,10 +11,13 @@ from torch.compiler import is_dynamo_compiling
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
+from spconv.pytorch._eager import eager_only
 from spconv.pytorch._entries import Entry
 from spconv.pytorch._layer import Plan, WindowedLayer
+from spconv.pytorch._lookup import pairs_by_window
+from spconv.pytorch._reduce import sum_rows, widened
 from spconv.pytorch._window import Size
-from spconv.pytorch.core import SparseConvTensor, _check_sparse, _tracing_error, _tracing_state
+from spconv.pytorch.core import SparseConvTensor, _check_sparse
 from spconv.pytorch.modules import SparseModule
 
 
@@ -59,9 +62,7 @@ class _SparseMaxPool(WindowedLayer):
         return entry
 
 
-class _SparseAvgPool(WindowedLayer):
-    """The mean of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
-
+class _LinearPool(WindowedLayer):
     _ndim: ClassVar[int]
 
     def __init__(
@@ -78,6 +79,10 @@ class _SparseAvgPool(WindowedLayer):
         sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
         super().__init__(self._ndim, *sizes, indice_key, algo, record_voxel_count, name)
 
+
+class _SparseAvgPool(_LinearPool):
+    """The mean of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
+
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         if is_dynamo_compiling():
             from spconv.pytorch import _compile
@@ -88,11 +93,21 @@ class _SparseAvgPool(WindowedLayer):
         return out
 
 
+class _SparseSumPool(_LinearPool):
+    """The sum of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
+
+    @eager_only
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        out, rulebook = self._route(input, self._plan_for(input))
+        windows, rows = pairs_by_window(rulebook)
+        out._features = sum_rows(input._features, rows, windows, rulebook.output_rows, ascending=True)
+        return out
+
+
+@eager_only
 def _samples(x: SparseConvTensor) -> tuple[Tensor, ...]:
     """The features of each sample, with one row for each site."""
     _check_sparse("global pooling", x)
-    if _tracing_state():
-        raise _tracing_error()
     sites = x._sites()[1]
     rows, indices = sites.distinct()
     counts = torch.bincount(indices[:, 0], minlength=sites.batch_size)
@@ -113,6 +128,22 @@ class SparseGlobalAvgPool(SparseModule):
 
     def forward(self, input: SparseConvTensor) -> Tensor:
         return torch.stack([rows.mean(0) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)])
+
+
+class SparseGlobalSumPool(SparseModule):
+    """The sum over each sample's sites, as a plain [batch, channels] tensor.
+
+    Under autocast it is fp32, since a sum over a whole sample soon exceeds fp16's range.
+    """
+
+    @eager_only
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        _check_sparse("global pooling", input)
+        rows, indices = input._sites()[1].distinct()
+        features = input._features
+        if torch.is_autocast_enabled(features.device.type):
+            features = widened(features)
+        return sum_rows(features, rows, indices[:, 0], input.batch_size, ascending=True)
 
 
 class SparseMaxPool1d(_SparseMaxPool):
@@ -144,4 +175,20 @@ class SparseAvgPool3d(_SparseAvgPool):
 
 
 class SparseAvgPool4d(_SparseAvgPool):
+    _ndim = 4
+
+
+class SparseSumPool1d(_SparseSumPool):
+    _ndim = 1
+
+
+class SparseSumPool2d(_SparseSumPool):
+    _ndim = 2
+
+
+class SparseSumPool3d(_SparseSumPool):
+    _ndim = 3
+
+
+class SparseSumPool4d(_SparseSumPool):
     _ndim = 4

@@ -1,9 +1,14 @@
-"""Layers that change a tensor's rows without computing anything."""
+"""Changing which rows a tensor has."""
 
+import torch
+from torch import Tensor
+
+from spconv.pytorch._eager import eager_only
 from spconv.pytorch.core import SparseConvTensor, _check_sparse, _tracing_error, _tracing_state
+from spconv.pytorch.functional import sparse_add
 from spconv.pytorch.modules import SparseModule
 
-__all__ = ["RemoveDuplicate"]
+__all__ = ["RemoveDuplicate", "prune", "union"]
 
 
 class RemoveDuplicate(SparseModule):
@@ -14,3 +19,34 @@ class RemoveDuplicate(SparseModule):
         if _tracing_state():
             raise _tracing_error()
         return x.select_by_index(x._sites()[1].distinct()[0].sort().values)
+
+
+@eager_only
+def prune(x: SparseConvTensor, mask: Tensor) -> SparseConvTensor:
+    """Keeps the rows at which `mask`, a bool [rows], is True, in their order. The result's `indice_dict` is empty."""
+    _check_sparse("prune", x)
+    if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
+        raise TypeError(f"mask must be a bool tensor, got {getattr(mask, 'dtype', type(mask).__name__)}")
+    indices = x._sites()[1].native.indices()
+    if mask.shape != (len(indices),):
+        raise ValueError(f"mask must be [{len(indices)}], a value for each row, got {list(mask.shape)}")
+    rows = mask.to(indices.device).nonzero()[:, 0]
+    out = x.replace_feature(x.features.index_select(0, rows))
+    out.indices, out.indice_dict = indices[rows], {}
+    return out
+
+
+@eager_only
+def union(*tensors: SparseConvTensor, concatenate: bool = False) -> SparseConvTensor:
+    """A tensor on every site that any of these has, in ascending order.
+
+    Features are added, as by `functional.sparse_add`, or with `concatenate` put side by side. A tensor gives 0 on the
+    sites that it lacks.
+    """
+    _check_sparse("union", *tensors)
+    if not concatenate:
+        return sparse_add(*tensors)
+    widths = [x.features.shape[1] for x in tensors]
+    margins = [(sum(widths[:i]), sum(widths[i + 1 :])) for i in range(len(tensors))]
+    pad = torch.nn.functional.pad
+    return sparse_add(*(x.replace_feature(pad(x.features, m)) for x, m in zip(tensors, margins, strict=True)))

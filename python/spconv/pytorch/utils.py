@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from spconv._native import _C
+from spconv.pytorch._points import points_to_voxels, voxels_to_points
 from spconv.pytorch._quantize import (
     Placement,
     batched_coordinates,
@@ -25,10 +26,12 @@ __all__ = [
     "PointToVoxel",
     "batched_coordinates",
     "gather_features_by_pc_voxel_id",
+    "points_to_voxels",
     "sparse_collate",
     "sparse_quantize",
     "tensor_from_cells",
     "tensor_from_points",
+    "voxels_to_points",
 ]
 
 
