@@ -17,7 +17,6 @@ _Result = TypeVar("_Result")
 def eager_only(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """torch.compile runs the function between graphs, or refuses it with fullgraph=True. torch.jit.trace refuses it."""
 
-    @wraps(function)
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         # Unless a frame has a tensor or names `torch`, the compiler passes it over and traces the functions below.
         if torch.compiler.is_dynamo_compiling():
@@ -30,4 +29,4 @@ def eager_only(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
     # The compiler counts recompilations by code object, so each function needs its own.
     guarded.__code__ = guarded.__code__.replace(co_name=function.__name__)
-    return guarded
+    return wraps(function)(guarded)

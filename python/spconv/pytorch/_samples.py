@@ -45,7 +45,8 @@ def _for_each_row(taker: str, x: SparseConvTensor, vectors: Tensor) -> Tensor:
         )
     if vectors.device != x.features.device:
         raise ValueError(f"features are on {x.features.device} but the vectors are on {vectors.device}")
-    return take_rows(vectors, _checked_indices(x)[:, 0].long())
+    # Sites with a capacity have spare rows, whose indices may be anything.
+    return take_rows(vectors, _checked_indices(x)[:, 0].long().clamp_(0, x.batch_size - 1))
 
 
 @eager_only
