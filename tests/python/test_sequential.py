@@ -250,6 +250,6 @@ def test_a_weight_stored_transposed_has_the_same_gradients(device):
     for transposed in False, True:
         stored = weight.permute(2, 1, 0).reshape(weight.shape) if transposed else weight
         norm = None, None, None, None, None, True, 0.0, 1e-5, True
-        y = _C.conv_norm(features, stored, None, rulebook, False, False, False, transposed, *norm)
+        y = _C.conv_norm(features, stored, None, rulebook, False, False, False, transposed, *norm, None)
         results.append([y, *torch.autograd.grad(y.square().sum(), [features, weight])])
     torch.testing.assert_close(*results)

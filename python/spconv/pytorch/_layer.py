@@ -182,7 +182,7 @@ class WindowedLayer(SparseModule):
             out._coordinates = coordinates
         else:
             out._move_to(output)
-            if self.record_voxel_count and (count := self.get_max_num_voxels()) is not None:
+            if self.record_voxel_count and not output.is_padded and (count := self.get_max_num_voxels()) is not None:
                 count.clamp_(min=output.rows)
         if plan.key is not None:
             entry = out.indice_dict[plan.key] = self._new_entry(x, plan)

@@ -8,7 +8,7 @@ must be freed as soon as the last tensor that needs them is.
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -55,6 +55,9 @@ class SiteSet:
         "rows",
         "shape",
     )
+
+    is_padded: ClassVar[bool] = False
+    """True if `rows` is a capacity."""
 
     origin: _C.Rulebook
     """The rulebook that created these sites, if one did."""
