@@ -1,7 +1,9 @@
 """Sparse convolution for PyTorch, with the API of spconv 2.x."""
 
+from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, spatial, tables, utils
+from spconv.pytorch._capture import capture
 from spconv.pytorch._checkpoint import convert_state_dict
 from spconv.pytorch._onto import SparseConvOnto1d, SparseConvOnto2d, SparseConvOnto3d, SparseConvOnto4d
 from spconv.pytorch._profile import profile
@@ -16,6 +18,7 @@ from spconv.pytorch._unpool import (
     SparseMaxUnpool3d,
     SparseMaxUnpool4d,
 )
+from spconv.pytorch._voxelize import Voxelize
 from spconv.pytorch.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -66,8 +69,11 @@ from spconv.pytorch.pool import (
 from spconv.pytorch.spatial import prune, union
 from spconv.pytorch.tables import AddTable, ConcatTable, JoinTable
 
+CapacityError = _C.CapacityError
+
 __all__ = [
     "AddTable",
+    "CapacityError",
     "ConcatTable",
     "ConvAlgo",
     "Identity",
@@ -124,9 +130,11 @@ __all__ = [
     "SubMConv3d",
     "SubMConv4d",
     "ToDense",
+    "Voxelize",
     "assign_name_for_sparse_modules",
     "broadcast_add",
     "broadcast_mul",
+    "capture",
     "conv",
     "convert_state_dict",
     "core",

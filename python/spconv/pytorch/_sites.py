@@ -104,8 +104,8 @@ class SiteSet:
 
     def distinct(self) -> tuple[Tensor, Tensor]:
         """The first row on each site, as int64, and the indices of those rows; in ascending order of site."""
-        rulebook, sites = self.rulebook(window_of(len(self.shape), 1))
-        return rulebook.table()[0].long(), sites.native.indices()
+        rulebook = _C.Rulebook(self.native, window_of(len(self.shape), 1).native)  # no forecast should learn of it
+        return rulebook.table()[0].long(), rulebook.output_sites.indices()
 
     def _look_ahead(self, forecast: Forecast) -> None:
         # The forecast is used up, and whichever layer does come next renews it.
