@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
@@ -150,7 +150,7 @@ class SparseSequential(SparseModule):
 
             return _compile.sequential(self, input)
         if calls_may_be_skipped():
-            return self._forward_fused(input)
+            return self._forward_fused(self._modules.values(), input)
         for module in self._modules.values():
             input = self._call(module, input)
         return input
@@ -163,8 +163,8 @@ class SparseSequential(SparseModule):
     def _with_features(self, x: SparseConvTensor, features: Tensor) -> SparseConvTensor:
         return x.replace_feature(features)
 
-    def _forward_fused(self, x: Any) -> Any:
-        modules: list[Any] = [*self._modules.values(), None, None]  # so that looking two ahead needs no bounds check
+    def _forward_fused(self, members: Iterable[Any], x: Any) -> Any:
+        modules: list[Any] = [*members, None, None]  # so that looking two ahead needs no bounds check
         at, end = 0, len(modules) - 2
         while at < end:
             module = modules[at]
@@ -185,7 +185,7 @@ class SparseSequential(SparseModule):
                 x = module._forward(x, None, modules[at], relu)  # type: ignore[operator]
                 at += 1 + relu
             elif kind.forward is _SEQUENTIAL_FORWARD:
-                x = module._forward_fused(x)  # type: ignore[operator]
+                x = module._forward_fused(module._modules.values(), x)  # type: ignore[operator]
             else:
                 x = module.forward(x)
         return x
