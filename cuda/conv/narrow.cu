@@ -53,7 +53,7 @@ __device__ __forceinline__ void store(const GatherGemm& problem, const float (&s
 // Each round, a block takes `warps` adjacent tiles of 32 rows. With kMasked, a tile skips the steps whose taps it
 // lacks.
 template <class T, int kWords, int kColumns, bool kMasked>
-__global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_constant__ GatherGemm problem) {
+__global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_constant__ GatherGemm problem, int warps) {
 #if __CUDA_ARCH__ >= 800
   using Fragment = detail::Pack<uint32_t, 4>;
   constexpr int kTiles = kColumns / 16;
@@ -78,8 +78,6 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
       kMasked && lane < steps ? (2U << tap_of(min(4 * lane + 3, pieces - 1))) - (1U << tap_of(4 * lane)) : 0;
 
   const int tiles = uniform(problem.tiles_in_use(kWarpRows));
-  const int rounds = max(ceil_div(tiles, gridDim.x * kWarps), 1);
-  const int warps = ceil_div(tiles, gridDim.x * rounds);
   const int stride = gridDim.x * warps;
   const auto entries_of = [&](int tile, int tap) {
     return row_address(reinterpret_cast<const int4*>(problem.entries) + tile * (kWarpRows / 4), 16 * tap,
@@ -105,7 +103,8 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
       load_streaming_or_none(sources[i], static_cast<const int4*>(entries_of(tile, tap_of(piece))) + g, piece < pieces);
     }
   };
-  int tile = warp < warps ? blockIdx.x * warps + warp : tiles;
+  const int busy = min(warps, ceil_div(tiles, gridDim.x));  // a count well below the capacity still fills every block
+  int tile = warp < busy ? blockIdx.x * busy + warp : tiles;
   begin_tile(tile, mask_of(tile));
   fetch_batch(tile);
 
@@ -179,7 +178,7 @@ void run_narrow(const Context& context, const GatherGemm& problem, Math math, in
   // Masking takes a bit for each tap and each step.
   const int steps = ceil_div(problem.taps * problem.in_channels, 8 * piece_words(problem.in_channels));
   const bool masked = problem.masks != nullptr && problem.taps <= 32 && steps <= 32;
-  void (*kernel)(GatherGemm) = nullptr;
+  void (*kernel)(GatherGemm, int) = nullptr;
   with_16_bit_math(math, [&](auto kMath) {
     with_constant<2, 4>(piece_words(problem.in_channels), [&](auto kWords) {
       with_constant<16, 32, 64>(columns, [&](auto kColumns) {
@@ -192,7 +191,9 @@ void run_narrow(const Context& context, const GatherGemm& problem, Math math, in
   const int shared_bytes = narrow_shared_bytes(problem.taps, problem.in_channels, columns);
   const int64_t tiles = ceil_div(problem.positions(), kWarpRows);
   const int64_t blocks = std::min<int64_t>(ceil_div(tiles, 4), device_of(context).multiprocessors);
-  launch(context, kernel, {blocks, kThreads, shared_bytes}, problem);
+  const int64_t rounds = ceil_div(tiles, blocks * kWarps);
+  launch(context, kernel, {blocks, kThreads, shared_bytes}, problem,
+         static_cast<int>(ceil_div(tiles, blocks * rounds)));
 }
 
 }  // namespace spconv::cuda
