@@ -23,6 +23,7 @@ NETWORKS = {
     "unet": (networks.unet, (0.05, 0.05, 256)),
 }
 LAYERS = [(3, width) for width in (16, 32, 48, 64, 96, 128, 256, 384)] + [(5, width) for width in (16, 32, 64)]
+GROUPED_LAYERS = [(3, 64, 64), (3, 256, 256), (5, 64, 64), (7, 64, 64), (3, 64, 16), (3, 64, 8), (3, 64, 2)]
 DOPS_VOXELS = (0.1, 0.1, 128)
 TRAINING_BATCH = 4
 
@@ -112,11 +113,13 @@ def points_to_features(api: ModuleType, points: Tensor, dtype: torch.dtype) -> J
     return Job(call, len(batch.indices))
 
 
-def layer(kernel: int, width: int, backward: bool, api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
+def layer(
+    kernel: int, width: int, groups: int, backward: bool, api: ModuleType, points: Tensor, dtype: torch.dtype
+) -> Job:
     """One submanifold layer on the training batch, with its rulebook ready."""
     batch = _batch(points, VOXELS, TRAINING_BATCH, dtype)
     with points.device:
-        conv = api.SubMConv3d(width, width, kernel, bias=False, indice_key="ready").to(dtype)
+        conv = api.SubMConv3d(width, width, kernel, groups=groups, bias=False, indice_key="ready").to(dtype)
         features, gradient = torch.randn(2, len(batch.indices), width, dtype=dtype)
     features = features.detach().requires_grad_(backward)
     conv.requires_grad_(backward)
@@ -156,9 +159,10 @@ def all_cases() -> Iterator[tuple[str, str, Callable[[ModuleType, Tensor, torch.
         makers[f"{name}/infer"] = partial(infer, network, voxels)
         makers[f"{name}/train"] = partial(train, network, voxels)
     makers["dops/infer"] = partial(points_to_features)
-    for kernel, width in LAYERS:
-        makers[f"subm{width}-k{kernel}/forward"] = partial(layer, kernel, width, False)
-        makers[f"subm{width}-k{kernel}/forward+backward"] = partial(layer, kernel, width, True)
+    for kernel, width, groups in [(*sizes, 1) for sizes in LAYERS] + GROUPED_LAYERS:
+        name = f"subm{width}-k{kernel}" + (f"-g{groups}" if groups > 1 else "")
+        makers[f"{name}/forward"] = partial(layer, kernel, width, groups, False)
+        makers[f"{name}/forward+backward"] = partial(layer, kernel, width, groups, True)
     for name, maker in makers.items():
         for precision in DTYPES:
             yield name, precision, maker

@@ -1,9 +1,12 @@
 #include "spconv/convolution.h"
 
+#include <algorithm>
+
 #include "bytes.h"
 #include "cuda_entry.h"
 #include "dataflow.h"
 #include "require.h"
+#include "trial.h"
 
 namespace spconv {
 
@@ -20,7 +23,8 @@ void validate(const Context& context, const Convolution& conv) {
     require(channels >= 1 && channels <= kMaxChannels, "a convolution has 1 to ", kMaxChannels, " channels, not ",
             channels);
   }
-  require(conv.groups == 1, "the core has no grouped convolution");
+  require(conv.groups >= 1 && conv.in_channels % conv.groups == 0 && conv.out_channels % conv.groups == 0, "groups ",
+          conv.groups, " must divide in_channels ", conv.in_channels, " and out_channels ", conv.out_channels);
   require(conv.weight_dtype == conv.dtype || (conv.weight_dtype == DType::kFloat32 && size_of(conv.dtype) == 2),
           "the weight must have the features' dtype, or be fp32 beside 16-bit features");
 }
@@ -31,17 +35,40 @@ void require_aligned(std::initializer_list<const void*> arrays) {
   }
 }
 
-Kernel kernel_for([[maybe_unused]] const Context& context, [[maybe_unused]] const Convolution& conv,
-                  [[maybe_unused]] int in_channels, [[maybe_unused]] int out_channels) {
+Kernel ungrouped_kernel([[maybe_unused]] const Context& context, [[maybe_unused]] const Convolution& conv,
+                        [[maybe_unused]] int in_channels, [[maybe_unused]] int out_channels) {
   if constexpr (cuda::kBuilt) {
     if (context.is_cuda()) return cuda::fused_kernel(context, conv, in_channels, out_channels);
   }
   return Kernel::kGatherScatter;
 }
 
+Kernel kernel_for(const Context& context, const Convolution& conv, int in_channels, int out_channels, int groups) {
+  const int in = in_channels / groups;
+  const int out = out_channels / groups;
+  // A product for each group costs a GPU several launches, and the CPU next to nothing.
+  const bool small = in * out < (context.is_cuda() ? 16 * 16 : 5 * 5);
+  if (groups > 1 && (small || conv.kernel == Kernel::kDepthwise)) return Kernel::kDepthwise;
+  return ungrouped_kernel(context, conv, in, out);
+}
+
+// The groups that the weight gradient takes as one layer, or 0 for the depthwise kernel. Gathers bind the product of a
+// narrow layer, so the weights between its groups come free; and each weight has its own sum, so they spoil none.
+int bundle_for(const Context& context, const Convolution& conv) {
+  const int widest = std::max(conv.in_channels, conv.out_channels) / conv.groups;
+  const bool tensor_cores =
+      size_of(conv.dtype) == 2 && ungrouped_kernel(context, conv, widest, widest) != Kernel::kGatherScatter;
+  const int bundle = std::max((tensor_cores ? 128 : 32) / widest, 1);
+  if (chosen_kernel(context, conv) != Kernel::kDepthwise) return bundle;
+  if (conv.kernel == Kernel::kDepthwise || trial("SPCONV_DW_PAIRS", 0) != 0) return 0;
+  // Several bundles must be copied out, which the depthwise kernel beats on groups of one channel.
+  if (widest == 1) return tensor_cores && conv.groups <= bundle ? bundle : 0;
+  return tensor_cores || !context.is_cuda() ? bundle : 0;
+}
+
 // Runs from the rulebook's inputs to its outputs, or back.
-void multiply(const Context& context, const Convolution& conv, bool reversed, const void* x, Weight weight, void* y,
-              const Epilogue& epilogue) {
+void run(const Context& context, const Convolution& conv, bool reversed, const void* x, Weight weight, void* y,
+         const Epilogue& epilogue) {
   require_aligned({x, weight.data, y, epilogue.residual});
   const Rulebook& rulebook = *conv.rulebook;
   if ((reversed ? rulebook.input_rows() : rulebook.output_rows()) == 0) return;
@@ -55,31 +82,37 @@ void multiply(const Context& context, const Convolution& conv, bool reversed, co
     x = with_sums.on(context);
   }
 
-  const Product product{table, x, weight, y, epilogue};
+  multiply(context, conv, {table, x, weight, y, epilogue});
+}
+}  // namespace
+
+void detail::multiply(const Context& context, const Convolution& conv, const Product& product) {
+  const Weight& weight = product.weight;
+  const Kernel kernel = kernel_for(context, conv, weight.in_channels, weight.out_channels, weight.groups);
+  if (kernel == Kernel::kDepthwise) return depthwise(context, conv, product);
+  if (weight.groups > 1) return group_by_group(context, conv, product);
   if constexpr (cuda::kBuilt) {
-    const Kernel kernel = kernel_for(context, conv, weight.in_channels, weight.out_channels);
     if (kernel != Kernel::kGatherScatter) return cuda::fused(context, conv, product, kernel);
   }
   gather_scatter(context, conv, product);
 }
-}  // namespace
 
 void convolve(const Context& context, const Convolution& conv, const void* x, const void* weight, void* y,
               const Epilogue& epilogue) {
   validate(context, conv);
-  multiply(context, conv, conv.inverse, x,
-           {weight, conv.weight_dtype, conv.out_channels, conv.rulebook->taps(), conv.in_channels,
-            conv.weight_is_transposed, false},
-           y, epilogue);
+  run(context, conv, conv.inverse, x,
+      {weight, conv.weight_dtype, conv.out_channels, conv.rulebook->taps(), conv.in_channels, conv.weight_is_transposed,
+       false, conv.groups},
+      y, epilogue);
 }
 
 void input_gradient(const Context& context, const Convolution& conv, const void* y_grad, const void* weight,
                     void* x_grad) {
   validate(context, conv);
-  multiply(context, conv, !conv.inverse, y_grad,
-           {weight, conv.weight_dtype, conv.in_channels, conv.rulebook->taps(), conv.out_channels,
-            !conv.weight_is_transposed, false},
-           x_grad, {});
+  run(context, conv, !conv.inverse, y_grad,
+      {weight, conv.weight_dtype, conv.in_channels, conv.rulebook->taps(), conv.out_channels,
+       !conv.weight_is_transposed, false, conv.groups},
+      x_grad, {});
 }
 
 void weight_gradient(const Context& context, const Convolution& conv, const void* x, const void* y_grad,
@@ -94,10 +127,14 @@ void weight_gradient(const Context& context, const Convolution& conv, const void
     return weight_gradient(context, adjoint, /*x=*/y_grad, /*y_grad=*/x, weight_grad);
   }
   if (conv.x_rows() == 0 || conv.y_rows() == 0) {
-    const int64_t size = int64_t{conv.out_channels} * conv.rulebook->taps() * conv.in_channels;
+    const int64_t size = int64_t{conv.out_channels} * conv.rulebook->taps() * (conv.in_channels / conv.groups);
     return fill_bytes(context, weight_grad, 0, size * size_of(conv.weight_dtype));
   }
   const WeightProduct product{x, y_grad, weight_grad};
+  if (conv.groups > 1) {
+    const int bundle = bundle_for(context, conv);
+    return bundle == 0 ? depthwise(context, conv, product) : bundle_by_bundle(context, conv, product, bundle);
+  }
   if constexpr (cuda::kBuilt) {
     if (chosen_kernel(context, conv) != Kernel::kGatherScatter) return cuda::fused(context, conv, product);
   }
@@ -106,7 +143,7 @@ void weight_gradient(const Context& context, const Convolution& conv, const void
 
 Kernel chosen_kernel(const Context& context, const Convolution& conv) {
   validate(context, conv);
-  return kernel_for(context, conv, conv.in_channels, conv.out_channels);
+  return kernel_for(context, conv, conv.in_channels, conv.out_channels, conv.groups);
 }
 
 const char* name_of(Kernel kernel) {

@@ -7,13 +7,22 @@ namespace spconv::detail {
 
 using Bytes = Buffer<std::byte>;
 
-// A weight as [out_channels, taps, in_channels]. If `transposed`, the memory is [in_channels, taps, out_channels].
+inline Bytes borrowed(const void* data) { return Bytes::borrow(static_cast<std::byte*>(const_cast<void*>(data))); }
+
+inline bool has_affine(const Epilogue& parts) {
+  return parts.bias.data != nullptr || parts.mean.data != nullptr || parts.variance.data != nullptr ||
+         parts.scale.data != nullptr || parts.shift.data != nullptr;
+}
+
+// A weight as [out_channels, taps, in_channels / groups]. If `transposed`, the memory is
+// [in_channels, taps, out_channels / groups].
 struct Weight {
   const void* data;
   DType dtype;
   int out_channels, taps, in_channels;
   bool transposed;
   bool mirrored;  // the memory has the taps in the opposite order
+  int groups = 1;
 };
 
 // y[row] = epilogue(sum over taps of weight[:, tap] x[table[tap, row]])
@@ -32,6 +41,17 @@ struct WeightProduct {
   void* weight_grad;
 };
 
+// Takes the kernel that suits the product.
+void multiply(const Context& context, const Convolution& conv, const Product& product);
+
+// The ways to run groups. The weight gradient takes `bundle` adjacent groups as one layer without groups, and drops
+// the weights that lie between them.
+void depthwise(const Context& context, const Convolution& conv, const Product& product);
+void depthwise(const Context& context, const Convolution& conv, const WeightProduct& product);
+void group_by_group(const Context& context, const Convolution& conv, const Product& product);
+void bundle_by_bundle(const Context& context, const Convolution& conv, const WeightProduct& product, int bundle);
+
+// All that follows knows no groups.
 void gather_scatter(const Context& context, const Convolution& conv, const Product& product);
 void gather_scatter(const Context& context, const Convolution& conv, const WeightProduct& product);
 

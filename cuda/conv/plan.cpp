@@ -122,10 +122,7 @@ void fused(const Context& context, const Convolution& conv, const Product& produ
                      y_pitch,
                      product.epilogue};
   problem.epilogue.residual = residual.on(context);
-  const Epilogue& parts = product.epilogue;
-  for (const ChannelVector& vector : {parts.bias, parts.mean, parts.variance, parts.scale, parts.shift}) {
-    problem.has_affine = problem.has_affine || vector.data != nullptr;
-  }
+  problem.has_affine = has_affine(product.epilogue);
 
   if (kernel == Kernel::kNarrow) {
     run_narrow(context, problem, math_of(conv), width_for(out));

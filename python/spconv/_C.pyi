@@ -96,10 +96,11 @@ def conv(
     gather_scatter: bool,
     allow_tf32: bool,
     weight_is_transposed: bool,
+    groups: int = 1,
 ) -> Tensor:
     """Follows autocast, and PyTorch's own TF32 switch.
 
-    The weight's shape is [out, *kernel, in]. If it is transposed, its memory is read as [in, *kernel, out].
+    The weight's shape is [out, *kernel, in / groups]. If it is transposed, its memory is [in, *kernel, out / groups].
     """
 
 def conv_norm(
@@ -121,6 +122,7 @@ def conv_norm(
     epsilon: float,
     relu: bool,
     residual: Tensor | None,
+    groups: int = 1,
 ) -> Tensor:
     """relu(batch_norm(conv) + residual); in one kernel when no batch statistics and no gradient are needed.
 
@@ -173,12 +175,18 @@ def voxel_means(
     """
 
 def chosen_kernel(
-    features: Tensor, weight: Tensor, rulebook: Rulebook, inverse: bool, gather_scatter: bool, allow_tf32: bool = False
+    features: Tensor,
+    weight: Tensor,
+    rulebook: Rulebook,
+    inverse: bool,
+    gather_scatter: bool,
+    allow_tf32: bool = False,
+    groups: int = 1,
 ) -> str:
-    """'gather-scatter', 'narrow', 'mma' or 'wgmma': what conv takes for these arguments."""
+    """'gather-scatter', 'narrow', 'mma', 'wgmma' or 'depthwise': what conv takes for these arguments."""
 
 def override_choice(kernel: str, row_order: str) -> None:
     """For tests and benchmarks; process-wide. A kernel that cannot do a job is not taken.
 
-    kernel: 'auto', 'narrow', 'mma' or 'wgmma'. row_order: 'auto', 'natural' or 'sorted'.
+    kernel: 'auto', 'narrow', 'mma', 'wgmma' or 'depthwise'. row_order: 'auto', 'natural' or 'sorted'.
     """

@@ -5,8 +5,6 @@
 namespace spconv::detail {
 
 namespace {
-Bytes borrowed(const void* data) { return Bytes::borrow(static_cast<std::byte*>(const_cast<void*>(data))); }
-
 // Each call writes kRun adjacent input channels. Adjacent calls take whichever axis is adjacent in the source.
 template <class T, int kRun>
 struct PackWeight {

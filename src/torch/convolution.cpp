@@ -36,13 +36,15 @@ Convolution describe(const Layer& layer, const at::Tensor& features, const at::T
                     ", but the weight is on ", weight.device());
   TORCH_CHECK_VALUE(weight.dim() >= 3 && weight.numel() > 0 &&
                         weight.numel() == weight.size(0) * layer.rulebook->taps() * weight.size(-1),
-                    "the weight must be [out_channels, *kernel, in_channels] with ", layer.rulebook->taps(),
+                    "the weight must be [out_channels, *kernel, in_channels / groups] with ", layer.rulebook->taps(),
                     " taps, not ", weight.sizes());
+  TORCH_CHECK_VALUE(layer.groups >= 1, "groups must be positive, not ", layer.groups);
   Convolution conv;
   conv.rulebook = layer.rulebook.get();
   conv.inverse = layer.inverse;
-  conv.in_channels = c10::checked_convert<int>(weight.size(-1), "in_channels");
+  conv.in_channels = c10::checked_convert<int>(weight.size(-1) * layer.groups, "in_channels");
   conv.out_channels = c10::checked_convert<int>(weight.size(0), "out_channels");
+  conv.groups = layer.groups;
   conv.dtype = dtype_of(features, "features");
   conv.weight_dtype = dtype_of(weight, "the weight");
   conv.weight_is_transposed = layer.weight_is_transposed;

@@ -1,4 +1,4 @@
-// Convolution on tensors. The weight is [out_channels, *kernel, in_channels].
+// Convolution on tensors. The weight is [out_channels, *kernel, in_channels / groups].
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,7 +14,8 @@ struct Layer {
   bool inverse = false;
   bool gather_scatter = false;
   bool allow_tf32 = false;            // PyTorch's own switch also allows it
-  bool weight_is_transposed = false;  // its memory is [in_channels, taps, out_channels], whatever its shape says
+  bool weight_is_transposed = false;  // its memory is [in_channels, taps, out_channels / groups], whatever its shape
+  int groups = 1;
 };
 
 // Follows autocast, and is differentiable to any order. The bias may be undefined.

@@ -127,27 +127,31 @@ void define_capacities(py::module_& module) {
 }
 
 void define_convolution(py::module_& module) {
+  using py::literals::operator""_a;
   module.def(
       "conv",
       [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
-         bool gather_scatter, bool allow_tf32, bool weight_is_transposed) {
-        return conv({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed}, features, weight,
-                    or_undefined(bias));
+         bool gather_scatter, bool allow_tf32, bool weight_is_transposed, int groups) {
+        return conv({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed, groups}, features,
+                    weight, or_undefined(bias));
       },
-      WithoutGil());
+      "features"_a, "weight"_a, "bias"_a, "rulebook"_a, "inverse"_a, "gather_scatter"_a, "allow_tf32"_a,
+      "weight_is_transposed"_a, "groups"_a = 1, WithoutGil());
   module.def(
       "conv_norm",
       [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
          bool gather_scatter, bool allow_tf32, bool weight_is_transposed, Optional scale, Optional shift, Optional mean,
          Optional variance, Optional tracked, bool use_batch_statistics, double momentum, double epsilon, bool relu,
-         Optional residual) {
-        return conv_norm({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed}, features,
-                         weight, or_undefined(bias),
+         Optional residual, int groups) {
+        return conv_norm({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed, groups},
+                         features, weight, or_undefined(bias),
                          {or_undefined(scale), or_undefined(shift), or_undefined(mean), or_undefined(variance),
                           or_undefined(tracked), use_batch_statistics, momentum, epsilon, relu},
                          or_undefined(residual));
       },
-      WithoutGil());
+      "features"_a, "weight"_a, "bias"_a, "rulebook"_a, "inverse"_a, "gather_scatter"_a, "allow_tf32"_a,
+      "weight_is_transposed"_a, "scale"_a, "shift"_a, "running_mean"_a, "running_var"_a, "batches_tracked"_a,
+      "use_batch_statistics"_a, "momentum"_a, "epsilon"_a, "relu"_a, "residual"_a, "groups"_a = 1, WithoutGil());
   module.def(
       "batch_norm",
       [](const at::Tensor& features, Optional scale, Optional shift, Optional mean, Optional variance, Optional tracked,
@@ -161,14 +165,18 @@ void define_convolution(py::module_& module) {
   module.def(
       "chosen_kernel",
       [](const at::Tensor& features, const at::Tensor& weight, RulebookPointer rulebook, bool inverse,
-         bool gather_scatter, bool allow_tf32) {
-        return name_of(chosen_kernel({std::move(rulebook), inverse, gather_scatter, allow_tf32}, features, weight));
+         bool gather_scatter, bool allow_tf32, int groups) {
+        return name_of(
+            chosen_kernel({std::move(rulebook), inverse, gather_scatter, allow_tf32, false, groups}, features, weight));
       },
       py::arg("features"), py::arg("weight"), py::arg("rulebook").none(false), py::arg("inverse"),
-      py::arg("gather_scatter"), py::arg("allow_tf32") = false);
+      py::arg("gather_scatter"), py::arg("allow_tf32") = false, py::arg("groups") = 1);
   module.def("override_choice", [](const std::string& kernel, const std::string& row_order) {
-    const std::map<std::string, Kernel> kernels = {
-        {"auto", Kernel::kAuto}, {"narrow", Kernel::kNarrow}, {"mma", Kernel::kMma}, {"wgmma", Kernel::kWgmma}};
+    const std::map<std::string, Kernel> kernels = {{"auto", Kernel::kAuto},
+                                                   {"narrow", Kernel::kNarrow},
+                                                   {"mma", Kernel::kMma},
+                                                   {"wgmma", Kernel::kWgmma},
+                                                   {"depthwise", Kernel::kDepthwise}};
     const std::map<std::string, RowOrder> orders = {
         {"auto", RowOrder::kAuto}, {"natural", RowOrder::kNatural}, {"sorted", RowOrder::kSorted}};
     override_choice(kernels.at(kernel), orders.at(row_order));

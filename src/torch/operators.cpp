@@ -33,29 +33,34 @@ std::tuple<Tensor, Tensor, Tensor> rulebook_operator(const Tensor& indices, IntA
   return {std::move(table), indices_of(*rulebook->output_sites()), std::move(first_row)};
 }
 
+int narrow(int64_t groups) { return c10::checked_convert<int>(groups, "groups"); }
+
 Tensor conv_operator(const Tensor& features, const Tensor& weight, const std::optional<Tensor>& bias,
                      const Tensor& table, const Tensor& first_row, int64_t input_rows, int64_t output_rows,
-                     IntArrayRef submanifold_kernel, bool inverse, bool gather_scatter, bool allow_tf32) {
+                     IntArrayRef submanifold_kernel, bool inverse, bool gather_scatter, bool allow_tf32,
+                     int64_t groups) {
   const at::NoGradGuard no_gradient;
   const auto rulebook = borrow_rulebook(table, first_row, input_rows, output_rows, submanifold_kernel);
-  return conv_without_autocast({rulebook, inverse, gather_scatter, allow_tf32}, features, weight,
+  return conv_without_autocast({rulebook, inverse, gather_scatter, allow_tf32, false, narrow(groups)}, features, weight,
                                bias.value_or(Tensor()));
 }
 
 Tensor input_gradient_operator(const Tensor& y_grad, const Tensor& weight, const Tensor& table, const Tensor& first_row,
                                int64_t input_rows, int64_t output_rows, IntArrayRef submanifold_kernel, bool inverse,
-                               bool gather_scatter, bool allow_tf32) {
+                               bool gather_scatter, bool allow_tf32, int64_t groups) {
   const at::NoGradGuard no_gradient;
   const auto rulebook = borrow_rulebook(table, first_row, input_rows, output_rows, submanifold_kernel);
-  return conv_input_gradient({rulebook, inverse, gather_scatter, allow_tf32}, y_grad, weight);
+  return conv_input_gradient({rulebook, inverse, gather_scatter, allow_tf32, false, narrow(groups)}, y_grad, weight);
 }
 
 Tensor weight_gradient_operator(const Tensor& features, const Tensor& y_grad, const Tensor& like, const Tensor& table,
                                 const Tensor& first_row, int64_t input_rows, int64_t output_rows,
-                                IntArrayRef submanifold_kernel, bool inverse, bool gather_scatter, bool allow_tf32) {
+                                IntArrayRef submanifold_kernel, bool inverse, bool gather_scatter, bool allow_tf32,
+                                int64_t groups) {
   const at::NoGradGuard no_gradient;
   const auto rulebook = borrow_rulebook(table, first_row, input_rows, output_rows, submanifold_kernel);
-  return conv_weight_gradient({rulebook, inverse, gather_scatter, allow_tf32}, features, y_grad, like);
+  return conv_weight_gradient({rulebook, inverse, gather_scatter, allow_tf32, false, narrow(groups)}, features, y_grad,
+                              like);
 }
 
 Tensor max_pool_operator(const Tensor& features, const Tensor& table, int64_t input_rows, int64_t output_rows,
@@ -131,7 +136,7 @@ TORCH_LIBRARY(spconv, library) {
 
   const std::string layer =
       "Tensor table, Tensor first_row, SymInt input_rows, SymInt output_rows, int[] submanifold_kernel, "
-      "bool inverse, bool gather_scatter, bool allow_tf32) -> Tensor";
+      "bool inverse, bool gather_scatter, bool allow_tf32, int groups) -> Tensor";
   define(library, "conv(Tensor features, Tensor weight, Tensor? bias, " + layer, conv_operator);
   define(library, "conv_input_gradient(Tensor y_grad, Tensor weight, " + layer, input_gradient_operator);
   define(library, "conv_weight_gradient(Tensor features, Tensor y_grad, Tensor like, " + layer,

@@ -142,7 +142,10 @@ def draw(shape, dtype, device, integers=False):
 
 
 def grouped(convolve, features, weight, groups):
-    return torch.cat([convolve(*part) for part in zip(features.chunk(groups, 1), weight.chunk(groups), strict=True)], 1)
+    """Through a weight that is zero between the groups, so the features must be finite."""
+    group_of_output = torch.arange(groups).repeat_interleave(len(weight) // groups)
+    within = group_of_output[:, None] == torch.arange(groups).repeat_interleave(weight.shape[-1])
+    return convolve(features, weight.tile(groups) * within.to(weight).view(len(weight), *[1] * (weight.dim() - 2), -1))
 
 
 def check_conv(reference, channels, dtype, device, integers=False, autocast=False, tf32=False, **options):

@@ -88,23 +88,6 @@ def test_kernel_shapes(geometry, dtype, device):
     check_conv(DenseConv(geometry, random_sites(80)), (8, 16) if device == "cuda" else (2, 3), dtype, device)
 
 
-@pytest.mark.parametrize("groups", [2, 8])
-@pytest.mark.parametrize("kind", KINDS)
-def test_groups(kind, groups, device):
-    dtype = torch.float16 if groups == 2 else torch.float32
-    check_conv(DenseConv(usual_geometry(kind), random_sites(60)), (8, 8 * 8 // groups), dtype, device, groups=groups)
-
-
-@pytest.mark.parametrize("kernel", [1, 3])
-def test_grouped_weights_mean_what_pytorch_means(kernel, device):
-    sites, layer = random_sites(device=device), sp.SubMConv3d(4, 6, kernel, groups=2).to(device).double()
-    x = sparse(sites, 4, torch.float64)
-    weight = layer.weight.movedim(-1, 1)
-    dense = torch.nn.functional.conv3d(sites.scatter(x.features), weight, layer.bias, padding=kernel // 2, groups=2)
-    assert layer.weight.shape == (6, kernel, kernel, kernel, 2)
-    torch.testing.assert_close(layer(x).features, sites.gather(dense))
-
-
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("channels", [(4, 16), (32, 64)], ids=str)
 @pytest.mark.parametrize("kind", KINDS)

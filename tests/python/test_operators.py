@@ -21,16 +21,17 @@ def leaf(device, *shape):
     return torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
 
 
-def conv_call(name, kind, device):
+def conv_call(name, kind, device, groups=1):
     """The operator, its differentiable arguments and the others."""
     inverse = kind == "inverse"
     arguments = rulebook_arguments("regular" if inverse else kind, device)
     table, indices, first_row = ops.rulebook(*arguments)
     rows = len(arguments[0]), len(indices)
-    layer = table, first_row, *rows, [3, 2] if kind == "subm" else [], inverse, False, False
-    x, y, weight = leaf(device, rows[inverse], 2), leaf(device, rows[not inverse], 3), leaf(device, 3, 3, 2, 2)
+    layer = table, first_row, *rows, [3, 2] if kind == "subm" else [], inverse, False, False, groups
+    x, y = leaf(device, rows[inverse], 2 * groups), leaf(device, rows[not inverse], 3 * groups)
+    weight = leaf(device, 3 * groups, 3, 2, 2)
     return {
-        "conv": (ops.conv, (x, weight, leaf(device, 3)), layer),
+        "conv": (ops.conv, (x, weight, leaf(device, 3 * groups)), layer),
         "conv_input_gradient": (ops.conv_input_gradient, (y, weight), layer),
         "conv_weight_gradient": (ops.conv_weight_gradient, (x, y), (weight.detach(), *layer)),
     }[name]
@@ -47,16 +48,17 @@ def test_rulebook_passes_opcheck(kind, device):
 
 @needs_opcheck
 @every_conv_operator
-@pytest.mark.parametrize("kind", ["subm", "inverse"])
-def test_conv_passes_opcheck(name, kind, device):
-    operator, leaves, others = conv_call(name, kind, device)
+@pytest.mark.parametrize(("kind", "groups"), [("subm", 1), ("inverse", 2)])
+def test_conv_passes_opcheck(name, kind, groups, device):
+    operator, leaves, others = conv_call(name, kind, device, groups)
     torch.library.opcheck(operator.default, (*leaves, *others))
 
 
 @every_conv_operator
+@pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("kind", ["subm", "regular", "inverse"])
-def test_conv_derivatives(name, kind, device):
-    operator, leaves, others = conv_call(name, kind, device)
+def test_conv_derivatives(name, kind, groups, device):
+    operator, leaves, others = conv_call(name, kind, device, groups)
     assert torch.autograd.gradcheck(lambda *leaves: operator(*leaves, *others), leaves, fast_mode=True)
 
 

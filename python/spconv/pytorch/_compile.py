@@ -235,7 +235,7 @@ def conv(layer: SparseConvolution, x: SparseConvTensor, add_input: SparseConvTen
     is_pointwise = math.prod(layer.kernel_size) == 1 and (layer.subm or layer._keeps_sites())
     keeps_rows = is_pointwise and not (layer.inverse and x.find_indice_pair(layer.indice_key) is not None)
     identity = (_C.SUBMANIFOLD, *window[1:])
-    if keeps_rows and not _runs_in_16_bits_on_cuda(x._features):
+    if keeps_rows and layer.groups == 1 and not _runs_in_16_bits_on_cuda(x._features):
         out = x.replace_feature(layer._pointwise(x._features, weight, layer.bias))
         if x.indices.dtype is not torch.int32:  # narrowed by an operator that checks them
             out.indices = _build(x.indices, x._shape, x.batch_size, identity).out_indices
@@ -258,12 +258,9 @@ def conv(layer: SparseConvolution, x: SparseConvTensor, add_input: SparseConvTen
             layer.inverse,
             (x.force_algo or layer._algo_used()) is ConvAlgo.Native,
             constants.SPCONV_ALLOW_TF32,
+            layer.groups,
         )
-        operands = (*_autocast(x._features, weight), layer.bias)
-        if layer.groups == 1:
-            out._features = ops.conv(*operands, *arguments)
-        else:
-            out._features = torch.cat([ops.conv(*group, *arguments) for group in layer._groups(*operands)], 1)
+        out._features = ops.conv(*_autocast(x._features, weight), layer.bias, *arguments)
 
     if add_input is not None:
         torch._check(add_input._features.shape[0] == out._features.shape[0])

@@ -55,26 +55,32 @@ def _check_rows(features: Tensor, rows: int) -> None:
 
 
 # The convolution and its two gradients end in the same arguments, called `layer` here: table, first_row, input_rows,
-# output_rows, submanifold_kernel, inverse, gather_scatter, allow_tf32.
+# output_rows, submanifold_kernel, inverse, gather_scatter, allow_tf32, groups.
 
 
 def _x_and_y_rows(layer: tuple[Any, ...]) -> tuple[int, int]:
-    _, _, input_rows, output_rows, _, inverse, _, _ = layer
+    _, _, input_rows, output_rows, _, inverse, *_ = layer
     return (output_rows, input_rows) if inverse else (input_rows, output_rows)
+
+
+def _in_channels(weight: Tensor, layer: tuple[Any, ...]) -> int:
+    groups: int = layer[-1]
+    return weight.shape[-1] * groups
 
 
 def _conv(features: Tensor, weight: Tensor, bias: Tensor | None, *layer: Any) -> Tensor:
     x_rows, y_rows = _x_and_y_rows(layer)
     _check_rows(features, x_rows)
+    channels = _in_channels(weight, layer)
     torch._check_value(
-        features.shape[1] == weight.shape[-1],
-        lambda: f"features have {features.shape[1]} channels, but the layer expects {weight.shape[-1]}",
+        features.shape[1] == channels,
+        lambda: f"features have {features.shape[1]} channels, but the layer expects {channels}",
     )
     return features.new_empty((y_rows, weight.shape[0]))
 
 
 def _conv_input_gradient(y_grad: Tensor, weight: Tensor, *layer: Any) -> Tensor:
-    return y_grad.new_empty((_x_and_y_rows(layer)[0], weight.shape[-1]))
+    return y_grad.new_empty((_x_and_y_rows(layer)[0], _in_channels(weight, layer)))
 
 
 def _conv_weight_gradient(features: Tensor, y_grad: Tensor, like: Tensor, *layer: Any) -> Tensor:
@@ -83,8 +89,8 @@ def _conv_weight_gradient(features: Tensor, y_grad: Tensor, like: Tensor, *layer
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Keeps the first two operands and the layer."""
-    ctx.save_for_backward(*inputs[:2], *inputs[-8:-6])
-    ctx.scalars = inputs[-6:]
+    ctx.save_for_backward(*inputs[:2], *inputs[-9:-7])
+    ctx.scalars = inputs[-7:]
 
 
 def _saved_operands(ctx: Any) -> tuple[Tensor, Tensor, tuple[Any, ...]]:

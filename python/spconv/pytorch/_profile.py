@@ -104,7 +104,9 @@ class _Recorder:
         row.voxels_in += len(x._features)
         if isinstance(out, SparseConvTensor):
             row.voxels_out = (row.voxels_out or 0) + len(out._features)
-            row.kernels |= {_C.chosen_kernel(*arguments) for arguments in convolutions}
+            for features, weight, rulebook, inverse, gather, tf32 in convolutions:
+                groups = features.shape[1] // weight.shape[-1]
+                row.kernels |= {_C.chosen_kernel(features, weight, rulebook, inverse, gather, tf32, groups)}
         return out
 
     def _run_layer(self, column: str, run: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -156,7 +156,8 @@ class SparseConvolution(WindowedLayer):
             out = self._output_like(x)
             out._coordinates = coordinates
             # cuBLAS 13.1 on Hopper gets the 16-bit weight gradient wrong for some row counts, and cannot fold a norm.
-            rulebook = sites.rulebook(plan.identity)[0] if _runs_in_16_bits_on_cuda(features) else None
+            is_native = plan.is_grouped or _runs_in_16_bits_on_cuda(features)
+            rulebook = sites.rulebook(plan.identity)[0] if is_native else None
         else:
             out, rulebook = self._route(x, plan)
 
@@ -166,21 +167,18 @@ class SparseConvolution(WindowedLayer):
             if not plan.weight_is_native:
                 weight = self._native_weight(x, weight, plan)
             inverse, transposed = plan.inverse, plan.reads_weight_as_matrix and plan.weight_is_native
-            gather, tf32 = (x.force_algo or plan.algo) is _NATIVE, constants.SPCONV_ALLOW_TF32
-            if plan.is_grouped:
-                features = self._convolve_groups(features, weight, bias, rulebook, gather)
-            else:
-                if (norm is not None or relu or residual is not None) and add_input is None and not plan.activates:
-                    # An output that has no snapshot yet lies on the input's rows.
-                    known = out._coordinates.sites
-                    rows = len(features) if known is None else known.rows
-                    arguments = (*_NO_NORM, relu) if norm is None else native_arguments(norm, relu, rows)
-                    if arguments is not None:
-                        out._features = _C.conv_norm(
-                            features, weight, bias, rulebook, inverse, gather, tf32, transposed, *arguments, residual
-                        )
-                        return out
-                features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32, transposed)
+            gather, tf32, groups = (x.force_algo or plan.algo) is _NATIVE, constants.SPCONV_ALLOW_TF32, self.groups
+            if (norm is not None or relu or residual is not None) and add_input is None and not plan.activates:
+                # An output that has no snapshot yet lies on the input's rows.
+                known = out._coordinates.sites
+                rows = len(features) if known is None else known.rows
+                epilogue = (*_NO_NORM, relu) if norm is None else native_arguments(norm, relu, rows)
+                if epilogue is not None:
+                    out._features = _C.conv_norm(
+                        features, weight, bias, rulebook, inverse, gather, tf32, transposed, *epilogue, residual, groups
+                    )
+                    return out
+            features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32, transposed, groups)
 
         if add_input is not None:
             _check_sparse("add_input", add_input)
@@ -205,11 +203,8 @@ class SparseConvolution(WindowedLayer):
 
     def _pointwise(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         try:
-            if self.groups == 1:
-                matrix = weight.reshape(self.in_channels, self.out_channels)
-                return torch.mm(features, matrix) if bias is None else torch.addmm(bias, features, matrix)
-            matrix = weight.flatten(1) if self._layout == "KRSC" else weight.flatten(0, -2).t()
-            return torch.cat([nn.functional.linear(*group) for group in self._groups(features, matrix, bias)], 1)
+            matrix = weight.reshape(self.in_channels, self.out_channels)
+            return torch.mm(features, matrix) if bias is None else torch.addmm(bias, features, matrix)
         except RuntimeError:
             self._check_channels(features)
             if features.device != weight.device:
@@ -217,19 +212,6 @@ class SparseConvolution(WindowedLayer):
             if features.dtype != weight.dtype and not torch.is_autocast_enabled(features.device.type):
                 raise TypeError(f"features are {features.dtype} but the weight is {weight.dtype}") from None
             raise
-
-    def _convolve_groups(
-        self, features: Tensor, weight: Tensor, bias: Tensor | None, rulebook: _C.Rulebook, gather: bool
-    ) -> Tensor:
-        groups, tf32 = self._groups(features, weight, bias), constants.SPCONV_ALLOW_TF32
-        return torch.cat([_C.conv(*group, rulebook, self.inverse, gather, tf32, False) for group in groups], 1)
-
-    def _groups(
-        self, features: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        self._check_channels(features)
-        biases = [None] * self.groups if bias is None else bias.chunk(self.groups)
-        return zip(features.chunk(self.groups, 1), weight.chunk(self.groups), biases, strict=True)
 
     def _check_channels(self, features: Tensor) -> None:
         if features.dim() != 2 or features.shape[1] != self.in_channels:
