@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
-project(spconv LANGUAGES CXX)
+file(STRINGS python/spconv/__init__.py version_line REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(spconv VERSION ${version} LANGUAGES CXX)
 
 option(SPCONV_CUDA "Build the CUDA kernels" ON)
 option(SPCONV_PYTHON "Build the PyTorch extension" OFF)
@@ -25,7 +27,9 @@ endif()
 file(GLOB host_sources CONFIGURE_DEPENDS src/*.cpp)
 file(GLOB portable_sources CONFIGURE_DEPENDS src/portable/*.cpp)
 add_library(spconv STATIC ${host_sources} ${portable_sources})
-target_include_directories(spconv PUBLIC include PRIVATE src)
+add_library(spconv::spconv ALIAS spconv)
+target_include_directories(spconv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+target_compile_features(spconv INTERFACE cxx_std_17)
 
 if(SPCONV_CUDA)
   enable_language(CUDA)
@@ -42,9 +46,24 @@ if(SPCONV_CUDA)
   set_property(SOURCE cuda/runtime/launch.cpp PROPERTY COMPILE_DEFINITIONS SPCONV_TARGETS="${targets}")
 endif()
 
+# Libraries that are installed are used, and the others downloaded.
+include(FetchContent)
+
+# The extension reads no network, so pip's build needs no JSON library.
+if(SPCONV_TESTS OR NOT SPCONV_PYTHON)
+  FetchContent_Declare(nlohmann_json GIT_REPOSITORY https://github.com/nlohmann/json.git GIT_TAG v3.11.3 GIT_SHALLOW ON
+                       FIND_PACKAGE_ARGS 3.10)
+  FetchContent_MakeAvailable(nlohmann_json)
+  file(GLOB network_sources CONFIGURE_DEPENDS src/network/*.cpp)
+  target_sources(spconv PRIVATE ${network_sources})
+  # For these sources alone: the others need not be compiled again, and the package does not depend on it.
+  set_property(SOURCE ${network_sources} PROPERTY INCLUDE_DIRECTORIES
+               $<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>)
+  include(cmake/install.cmake)
+endif()
+
 if(SPCONV_TESTS)
-  # An installed GoogleTest is used if there is one.
-  include(FetchContent)
+  set(INSTALL_GTEST OFF)
   FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
                        FIND_PACKAGE_ARGS)
   FetchContent_MakeAvailable(GTest)

@@ -1,5 +1,5 @@
 # make demo [SCAN=file]   run a detection backbone on a scan, or on a generated street
-# make test               GoogleTest and pytest
+# make test               GoogleTest, the C++ example against the installed package, and pytest
 # make lint               ruff, mypy, clang-format and clang-tidy
 # make test-older-stacks  the oldest Python, PyTorch and CUDA that are supported; needs micromamba
 
@@ -7,6 +7,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export SPCONV_BUILD_DIR ?= build/extension
 
+EXAMPLE := $(abspath $(SPCONV_BUILD_DIR))/example
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 JOBS := $(or $(MAX_JOBS),$(shell env -u OMP_NUM_THREADS nproc))
@@ -25,15 +26,19 @@ test: build
 	$(BIN)/cmake -S . -B $(SPCONV_BUILD_DIR) -DSPCONV_TESTS=ON
 	$(BIN)/cmake --build $(SPCONV_BUILD_DIR) --target spconv_tests --parallel $(JOBS)
 	GTEST_BRIEF=1 $(BIN)/ctest --test-dir $(SPCONV_BUILD_DIR) --verbose --no-tests=error
-	$(BIN)/python -m pytest
+	rm -rf $(EXAMPLE)
+	$(BIN)/cmake --install $(SPCONV_BUILD_DIR) --prefix $(EXAMPLE)/prefix
+	PATH=$(dir $(NVCC)):$$PATH $(BIN)/cmake -S examples/cpp -B $(EXAMPLE) -DCMAKE_PREFIX_PATH=$(EXAMPLE)/prefix
+	$(BIN)/cmake --build $(EXAMPLE)
+	SPCONV_EXAMPLE=$(EXAMPLE)/run_network $(BIN)/python -m pytest
 
 # clang-tidy cannot parse current CUDA headers, so it reads the core as a build without CUDA compiles it.
 lint: $(VENV)/.requirements
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	find include src cuda tests -regex '.*\.\(h\|cpp\|cu\|cuh\)' | xargs clang-format --dry-run --Werror
-	ls src/*.cpp src/portable/*.cpp | xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE -- -std=c++17 -Iinclude -Isrc
+	find include src cuda examples tests -regex '.*\.\(h\|cpp\|cu\|cuh\)' | xargs clang-format --dry-run --Werror
+	ls src/*.cpp src/network/*.cpp src/portable/*.cpp | xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE -- -std=c++17 -Iinclude -Isrc
 
 # Compiling comes first, since pip would hide its progress.
 build: $(VENV)/.requirements

@@ -20,6 +20,10 @@ void copy_bytes(const Context& context, void* target, const void* source, size_t
 void copy_to_host(const Context& context, void* target, const void* source, size_t bytes);
 void synchronize(const Context& context);
 
+void require_current(const Context& context);
+void require_on_device(const Context& context, const void* memory, const char* what);
+void copy_from_anywhere(const Context& context, void* target, const void* source, size_t bytes);
+
 // Throws if the stream is being captured into a graph, where waiting for a result would never end.
 void require_not_capturing(const Context& context);
 

@@ -5,6 +5,7 @@ from spconv.core import ConvAlgo
 from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, spatial, tables, utils
 from spconv.pytorch._capture import capture
 from spconv.pytorch._checkpoint import convert_state_dict
+from spconv.pytorch._export import export
 from spconv.pytorch._onto import SparseConvOnto1d, SparseConvOnto2d, SparseConvOnto3d, SparseConvOnto4d
 from spconv.pytorch._profile import profile
 from spconv.pytorch._samples import SparseInstanceNorm, broadcast_add, broadcast_mul, split_batch
@@ -138,6 +139,7 @@ __all__ = [
     "conv",
     "convert_state_dict",
     "core",
+    "export",
     "functional",
     "hash",
     "identity",

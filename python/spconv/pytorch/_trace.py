@@ -73,7 +73,8 @@ class Trace:
 
         # Python sees a capacity where it asks for a count of rows, so a second run with others must do the same.
         larger = {name: rows + 1 for name, rows in self.capacities.items()}
-        twin = Trace(self.model, self._example, self.max_voxels + 1, self._max_points, larger)._finished_run(False)
+        other = Trace(self.model, self._example, self.max_voxels + 1, self._max_points, larger)
+        twin = other._finished_run(keeps_steps)  # PyTorch detaches a new tensor that a step holds
         twin.release()
         self._example = None
         for ours, theirs in zip([*run.constants, ("the end",)], [*twin.constants, ("the end",)], strict=False):

@@ -1,0 +1,160 @@
+#include "network/steps.h"
+
+#include "portable/rows.h"
+#include "spconv/convolution.h"
+#include "spconv/dense.h"
+#include "spconv/pooling.h"
+
+namespace spconv::detail {
+
+namespace {
+class Pass {
+ public:
+  Pass(const Context& context, const Structure& structure, const Weights& weights, Status& status)
+      : context_(context),
+        structure_(structure),
+        weights_(weights),
+        status_(status),
+        sites_(structure.sites.size()),
+        rulebooks_(structure.rulebooks.size()),
+        values_(structure.values.size()) {}
+
+  std::vector<Value> run(const FrameInput& input) && {
+    take(input);
+    for (int i = 0; i < static_cast<int>(structure_.steps.size()); ++i) {
+      const Step& step = structure_.steps[i];
+      values_[i + 1] = allocate(structure_.values[i + 1]);
+      run(step, structure_.values[i + 1], values_[i + 1].on(context_));
+      const auto release = [&](int value) {
+        if (value != kNone && structure_.values[value].last_use <= i) values_[value] = {};
+      };
+      for (const int value : step.inputs) release(value);
+      release(step.residual);
+      release(i + 1);
+    }
+    std::vector<Value> outputs;
+    for (const OutputSpec& output : structure_.outputs) {
+      const int sites = structure_.values[output.value].sites;
+      outputs.push_back({values_[output.value], sites == kNone ? nullptr : sites_[sites]});
+    }
+    return outputs;
+  }
+
+ private:
+  void take(const FrameInput& input) {
+    const Grid& grid = structure_.sites[0].grid;
+    const Capacity capacity = capacity_of(0);
+    auto indices = Buffer<int32_t>::borrow(input.indices);
+    auto count = Buffer<int32_t>::borrow(input.ends);
+    values_[0] = Buffer<std::byte>::borrow(static_cast<std::byte*>(input.values));
+    if (const auto& voxelizer = structure_.voxelizer) {
+      indices = {context_, capacity.rows * (1 + grid.ndim())};
+      count = {context_, 1};
+      values_[0] = allocate(structure_.values[0]);
+      VoxelMeans means;
+      means.points = {input.values, DType::kFloat32, structure_.capacities.at(voxelizer->name), channels_of(0)};
+      means.ends = input.ends;
+      means.batch_size = static_cast<int>(grid.batch_size);
+      means.max_points = voxelizer->points_per_voxel;
+      means.dtype = structure_.dtype;
+      means.capacity = capacity.rows;
+      voxel_means(context_, voxelizer->grid, means, values_[0].on(context_), indices.on(context_), count.on(context_));
+    }
+    sites_[0] =
+        std::make_shared<Sites>(context_, indices.on(context_), IndexType::kInt32, count.on(context_), grid, capacity);
+  }
+
+  void run(const Step& step, const ValueSpec& result, void* y) {
+    const DType dtype = structure_.dtype;
+    const void* x = values_[step.inputs[0]].on(context_);
+    const int channels = channels_of(step.inputs[0]);
+    const Sites& sites = *sites_[structure_.values[step.inputs[0]].sites];
+    const auto rows = [&] { return Rows{sites.rows(), sites.count().on(context_)}; };
+    switch (step.op) {
+      case Op::kConvolution: {
+        Convolution conv;
+        conv.rulebook = rulebook_of(step);
+        conv.inverse = step.inverse;
+        conv.in_channels = channels;
+        conv.out_channels = result.channels();
+        conv.groups = step.groups;
+        conv.dtype = conv.weight_dtype = dtype;
+        conv.allow_tf32 = step.allow_tf32;
+        return convolve(context_, conv, x, tensor(step.weight), y, epilogue_of(step));
+      }
+      case Op::kEpilogue:
+        return apply_epilogue(context_, dtype, rows(), channels, x, epilogue_of(step), y);
+      case Op::kMaxPool:
+        return max_pool(context_, {rulebook_of(step), channels, dtype}, x, y, step.floor_at_zero);
+      case Op::kAveragePool:
+        return average_pool(context_, {rulebook_of(step), channels, dtype}, x, y);
+      case Op::kConcatenate: {
+        int first = 0;
+        for (const int part : step.inputs) {
+          place_columns(context_, dtype, rows(), values_[part].on(context_), channels_of(part), y, result.channels(),
+                        first);
+          first += channels_of(part);
+        }
+        return;
+      }
+      case Op::kDense: {
+        const DenseLayout layout = step.channels_last ? DenseLayout::kChannelsLast : DenseLayout::kChannelsFirst;
+        return to_dense(context_, {&sites, channels, size_of(dtype), layout}, x, y);
+      }
+    }
+  }
+
+  // Built at its first use, so that in a graph the steps before that do not wait for it. Its input sites exist by then:
+  // the step's input lies on them, or on sites made from them.
+  const Rulebook* rulebook_of(const Step& step) {
+    std::shared_ptr<const Rulebook>& rulebook = rulebooks_[step.rulebook];
+    if (!rulebook) {
+      const RulebookSpec& spec = structure_.rulebooks[step.rulebook];
+      const Capacity capacity = capacity_of(spec.output);
+      rulebook = Rulebook::build(context_, sites_[spec.input], spec.geometry, &capacity);
+      sites_[spec.output] = rulebook->output_sites();
+    }
+    return rulebook.get();
+  }
+
+  Epilogue epilogue_of(const Step& step) const {
+    Epilogue epilogue;
+    epilogue.bias.data = tensor(step.bias);
+    epilogue.mean.data = tensor(step.mean);
+    epilogue.variance.data = tensor(step.variance);
+    epilogue.scale.data = tensor(step.scale);
+    epilogue.shift.data = tensor(step.shift);
+    epilogue.epsilon = step.epsilon;
+    if (step.residual != kNone) epilogue.residual = values_[step.residual].on(context_);
+    epilogue.relu = step.relu;
+    return epilogue;
+  }
+
+  Capacity capacity_of(int sites) const {
+    const std::string& name = structure_.sites[sites].name;
+    return {structure_.capacities.at(name), name, &status_};
+  }
+
+  Buffer<std::byte> allocate(const ValueSpec& value) const {
+    return {context_, bytes_of(value.shape, structure_.dtype, "a step's result")};
+  }
+
+  int channels_of(int value) const { return structure_.values[value].channels(); }
+  const void* tensor(const std::string& name) const { return name.empty() ? nullptr : weights_.at(name); }
+
+  const Context& context_;
+  const Structure& structure_;
+  const Weights& weights_;
+  Status& status_;
+  std::vector<std::shared_ptr<const Sites>> sites_;
+  std::vector<std::shared_ptr<const Rulebook>> rulebooks_;
+  std::vector<Buffer<std::byte>> values_;
+};
+}  // namespace
+
+std::vector<Value> run_steps(const Context& context, const Structure& structure, const Weights& weights,
+                             const FrameInput& input, Status& status) {
+  return Pass(context, structure, weights, status).run(input);
+}
+
+}  // namespace spconv::detail
