@@ -19,6 +19,7 @@ SMALL = {
     "centerpoint": partial(CenterPoint, 3, (2, 3, 4, 5, 5)),
     "minkunet": partial(MinkUNet, 3, (2, 3, 4), (5, 3)),
     "dops": partial(DOPSUNet, 3, (2, 3, 4)),
+    "unpooling": partial(DOPSUNet, 3, (2, 3, 4), unpool=True),
 }
 
 
@@ -69,6 +70,10 @@ class Dense:
     def inverse(self, x, active):
         return self.norm(F.conv_transpose3d(x, next(self.weights).movedim(-1, 0), stride=2), active)
 
+    def unpool(self, x, coarse, pooled, active):
+        winners = F.max_pool3d(pooled.masked_fill(~active, -1), 2, return_indices=True)[1]
+        return F.max_unpool3d(self.pointwise(x, coarse)[0], winners, 2), active
+
 
 def dense_detector(model, x):
     layers = Dense(model)
@@ -89,7 +94,9 @@ def dense_unet(model, x):
     def below(x, active, levels):
         if levels == 0:
             return x
-        y = layers.inverse(below(*block(*block(*down(x, active))), levels - 1), active)[0]
+        y, coarse = block(*block(*down(x, active)))
+        y = below(y, coarse, levels - 1)
+        y = (layers.unpool(y, coarse, x, active) if len(model.ups[0]) == 2 else layers.inverse(y, active))[0]
         return block(*block(torch.cat([y, x], 1), active))[0]
 
     return below(*layers.subm(*layers.subm(*x)), 2)
@@ -124,7 +131,7 @@ def test_default_layers(build, layers, weights):
     assert sum(weight.numel() for weight in model.parameters()) == weights
 
 
-@pytest.mark.parametrize("name", ["minkunet", "dops"])
+@pytest.mark.parametrize("name", ["minkunet", "dops", "unpooling"])
 @pytest.mark.parametrize("rows", [0, 150])
 def test_a_unet_returns_to_the_rows_of_its_input(name, rows, device):
     model, x = small(name, device, rows=rows)
@@ -178,7 +185,7 @@ class Checkpointed(sp.SparseModule):
         return outputs.pop().replace_feature(features)
 
 
-@pytest.mark.parametrize("name", ["minkunet", "dops"])
+@pytest.mark.parametrize("name", ["minkunet", "dops", "unpooling"])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_checkpointing_each_stage_changes_no_bit(name, reentrant, autocast, device):
