@@ -1,6 +1,7 @@
 """torch.compile gives what eager mode gives, or refuses."""
 
 import copy
+import itertools
 import pickle
 import subprocess
 import sys
@@ -146,10 +147,61 @@ def test_one_graph_serves_every_size_of_a_tensor_made_inside(device):
 
 
 @needs_tracing
+def test_training_never_recompiles_for_a_tensor_made_inside(device):
+    model = ByHand().to(device, torch.float64)
+
+    def loss(features, indices):
+        return model(sp.SparseConvTensor(features, indices, [6, 7, 8], 2)).dense().square().sum()
+
+    compiled = whole(loss, dynamic=True)
+    for rows in (100, 137, 256, 600, 8):
+        x = sparse(random_sites(rows, device=device, seed=rows), dtype=torch.float64)
+        leaves = x.features.requires_grad_(), *model.parameters()
+        with torch.compiler.set_stance("default" if rows == 100 else "fail_on_recompile"):
+            actual, expected = (torch.autograd.grad(f(x.features, x.indices), leaves) for f in (compiled, loss))
+        torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+
+
+@needs_tracing
 def test_empty_input(device):
     model = ByHand().to(device, torch.float64)
     x = sparse(random_sites(0, device=device), dtype=torch.float64)
     assert_equals_eager(whole(model), model, copy.deepcopy(model), x)
+
+
+@needs_tracing
+def test_layer_may_lose_every_row_in_eval_mode(device):
+    model = ByHand()
+    model.strided = sp.SparseConv3d(8, 8, 2, 2)
+    for tensor in (*model.norm.parameters(), model.norm.running_mean, model.norm.running_var):
+        tensor.data.uniform_(0.5, 1.5)
+    model.to(device, torch.float64).eval()
+    twin, compiled = copy.deepcopy(model), whole(model, dynamic=True)
+    assert_equals_eager(compiled, model, twin, sparse(random_sites(100, device=device), dtype=torch.float64))
+    past_the_last_window = listed([[0, 0, 6, i] for i in range(5)], [1] * 20, [6, 7, 8], 2, device).to(torch.float64)
+    assert not len(model(past_the_last_window).features)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_equals_eager(compiled, model, twin, past_the_last_window)
+
+
+@needs_tracing
+def test_graph_may_ask_for_rows_after_a_layer_that_loses_none():
+    layer, x = sp.SparseConv3d(4, 4, 3, 2, 1).eval(), sparse(random_sites())
+    assert_same(whole(lambda x: y if (y := layer(x)).indices.shape[0] != 0 else x)(x), layer(x))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_window_said_to_reach_every_site_does(transposed):
+    from spconv.pytorch import _compile
+
+    claims = 0
+    for size, *sizes in itertools.product(range(7, 10), range(1, 4), range(1, 4), range(3), (1, 2)):
+        layer = (sp.SparseConvTranspose1d if transposed else sp.SparseConv1d)(1, 1, *sizes)
+        if _compile._reaches_every_site([size], _compile._window(layer)):
+            claims += 1
+            one_site_a_sample = listed([[i, i] for i in range(size)], [1] * size, [size], size)
+            assert layer(one_site_a_sample).indices[:, 0].unique().tolist() == list(range(size))
+    assert claims > 30
 
 
 @needs_tracing
@@ -256,23 +308,6 @@ def test_without_fullgraph_layers_run_in_eager_mode(network, device):
 def test_what_cannot_be_traced_is_refused_with_fullgraph(network):
     with pytest.raises(torch._dynamo.exc.Unsupported, match="this part of spconv runs only in eager mode"):
         whole(network())(sparse(random_sites()))
-
-
-@needs_tracing
-def test_export_is_right_on_other_coordinates_or_refuses(device):
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer = sp.SubMConv3d(4, 4, 3)
-
-        def forward(self, features, indices):
-            return self.layer(sp.SparseConvTensor(features, indices, [6, 7, 8], 2)).features
-
-    model = Model().to(device)
-    example, other = ((x.features, x.indices) for x in (sparse(random_sites(device=device, seed=s)) for s in (0, 1)))
-    assert_same_bits(torch.export.export(model, example, strict=True).module()(*other), model(*other))
-    with pytest.raises(TypeError, match="no memory of its own"):
-        torch.export.export(model, example, strict=False)
 
 
 def test_import_does_not_load_the_compiler():

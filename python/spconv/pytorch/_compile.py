@@ -1,4 +1,4 @@
-"""What sparse layers do while torch.compile traces them. Imported only then, since it loads the compiler.
+"""What sparse layers do while torch.compile or torch.export traces them. Imported only then: it loads the compiler.
 
 Eager mode keeps sites and rulebooks in native objects, which a graph cannot hold. Here they are tensors that pass from
 one registered operator to the next. Whatever cannot be traced leaves the graph and runs in eager mode.
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spconv import constants
 from spconv._native import _C
@@ -22,7 +23,7 @@ from spconv.pytorch._operators import ops
 from spconv.pytorch._sites import Coordinates
 from spconv.pytorch._window import Fields, describe, fields_of
 from spconv.pytorch.conv import SparseConvolution, _runs_in_16_bits_on_cuda
-from spconv.pytorch.core import SparseConvTensor
+from spconv.pytorch.core import SparseConvTensor, _is_traced
 from spconv.pytorch.modules import SparseSequential
 from spconv.pytorch.pool import _SparseAvgPool, _SparseMaxPool
 
@@ -34,6 +35,8 @@ _Sparse = TypeVar("_Sparse", bound=SparseConvTensor)
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _sizes_may_depend_on_data() -> bool:
+    if torch.onnx.is_in_onnx_export():
+        raise RuntimeError("sparse layers cannot be exported to ONNX, which has no such operators. Use torch.export")
     mode = torch._guards.detect_fake_mode()
     return mode is not None and mode.shape_env is not None and mode.shape_env.allow_dynamic_output_shape_ops
 
@@ -55,6 +58,8 @@ _REASON = (
 
 def eagerly(function: Callable[..., _Result], *args: Any) -> _Result:
     """Calls a function outside the graph. With fullgraph=True that is an error, which gives the reason."""
+    if _is_traced():  # still, so this is torch.export, which has no way out of its graph
+        raise RuntimeError(_REASON)
     return function(*args)
 
 
@@ -172,6 +177,30 @@ def _store(layer: WindowedLayer, x: SparseConvTensor, window: Fields, rulebook: 
     return entry
 
 
+def _reaches_every_site(shape: list[int], window: Fields) -> bool:
+    """True only if each input site has an output, so that an input with rows gives an output with rows."""
+    kind, kernel, stride, padding, dilation, _ = window
+    for size, out, k, s, p, d in zip(
+        shape, _output_shape(shape, window), kernel, stride, padding, dilation, strict=True
+    ):
+        if kind == _C.TRANSPOSED:
+            reaches = 2 * p < k
+        else:  # the windows leave no gaps, and the last one gets to the edge
+            reaches = k >= s and (p >= s - 1 or statically_known_true((out - 1) * s - p + k >= size))
+        if d != 1 or not reaches:
+            return False
+    return True
+
+
+def _least_rows(layer: WindowedLayer, x: SparseConvTensor, window: Fields) -> int:
+    """What the graph may assume of a count of new sites, on which it cannot branch."""
+    if layer.training:
+        return 2  # a batch norm asks whether there is just one row
+    # torch.compile gives an empty input a graph of its own, but an exported program has only the one.
+    has_rows = not torch.compiler.is_exporting() and statically_known_true(x.indices.shape[0] > 0)
+    return 1 if has_rows and _reaches_every_site(x._shape, window) else 0
+
+
 def _route(layer: WindowedLayer, x: SparseConvTensor, window: Fields) -> tuple[SparseConvTensor, Rulebook, Fields]:
     """As WindowedLayer._route; also gives the window that the rulebook was built for."""
     out = x.replace_feature(x._features)
@@ -181,9 +210,7 @@ def _route(layer: WindowedLayer, x: SparseConvTensor, window: Fields) -> tuple[S
     if entry is None:
         if layer.inverse:
             raise layer._missing_key(x)
-        # PyTorch's batch norm asks whether there are no rows, and in training whether there is one. A graph cannot
-        # branch on a count that it computes, so it must know the answers.
-        least_rows = 0 if layer.subm else 2 if layer.training else 1
+        least_rows = 0 if layer.subm else _least_rows(layer, x, window)
         rulebook = _build(x.indices, x._shape, x.batch_size, window, least_rows)
         if not layer.subm or x.indices.dtype is not torch.int32:
             out._coordinates, out._shape = Coordinates(rulebook.out_indices), _output_shape(x._shape, window)

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from spconv import constants
 from spconv._native import _C
@@ -17,7 +16,7 @@ from spconv.pytorch._checkpoint import convert_on_load, weight_shape
 from spconv.pytorch._layer import Plan, WindowedLayer
 from spconv.pytorch._norm import native_arguments, normalize
 from spconv.pytorch._window import Size
-from spconv.pytorch.core import SparseConvTensor, _check_sparse
+from spconv.pytorch.core import SparseConvTensor, _check_sparse, _is_traced
 
 _NATIVE = ConvAlgo.Native
 _NO_NORM = None, None, None, None, None, False, 0.0, 0.0
@@ -122,7 +121,7 @@ class SparseConvolution(WindowedLayer):
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """`add_input`'s features are added to the result, row by row, before the activation."""
-        if is_dynamo_compiling():
+        if _is_traced():
             from spconv.pytorch import _compile
 
             return _compile.conv(self, input, add_input)

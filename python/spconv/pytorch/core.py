@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils import _pytree
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
@@ -23,12 +24,19 @@ if TYPE_CHECKING:
 __all__ = ["ConvAlgo", "ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
 
 _tracing_state = torch._C._get_tracing_state
+_dispatch_mode = torch._C._get_dispatch_mode
+_FAKE, _MAKE_FX = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+
+
+def _is_traced() -> bool:
+    """True in code that torch.compile or torch.export is tracing. `is_compiling` is also true in other threads."""
+    return is_compiling() and (is_dynamo_compiling() or _dispatch_mode(_FAKE) is not None)
 
 
 def _tracing_error() -> RuntimeError:
     return RuntimeError(
-        "sparse layers cannot be recorded by torch.jit.trace or the ONNX exporter built on it: the trace would freeze "
-        "the example's coordinates. Use torch.compile"
+        "sparse layers cannot be recorded by torch.jit.trace, the ONNX exporter built on it, or make_fx: the trace "
+        "would freeze the example's coordinates. Use torch.compile or torch.export"
     )
 
 
@@ -53,7 +61,7 @@ def _integers(values: Iterable[Any]) -> list[int]:
 
 def _check_range(name: str, values: Tensor, low: int, high: int) -> None:
     """On CUDA, indexing answers a value out of range with an assertion that ends the context."""
-    if not is_dynamo_compiling() and (wrong := (values < low) | (values >= high)).any():
+    if not _is_traced() and (wrong := (values < low) | (values >= high)).any():
         raise ValueError(f"{name} is {int(values[wrong][0])}, outside [{low}, {high})")
 
 
@@ -180,7 +188,7 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """A contiguous [batch, channels, *spatial] or [batch, *spatial, channels] tensor, zero at inactive sites."""
-        if is_dynamo_compiling():
+        if _is_traced():
             from spconv.pytorch import _compile
 
             return _compile.dense(self, channels_first)
@@ -221,7 +229,7 @@ class SparseConvTensor:
         device = out._features.device
         if device != self._features.device:
             out.indices = self.indices.to(device)
-            out.indice_dict = {k: v._to(device) if isinstance(v, Entry) else v for k, v in self.indice_dict.items()}
+            out.indice_dict = _entries_on(device, self.indice_dict)
         return out
 
     def select_by_index(self, valid_indices: Tensor) -> Self:
@@ -268,10 +276,12 @@ class SparseConvTensor:
 
     def _sites(self) -> tuple[Coordinates, SiteSet]:
         """The sites as they are now, and the coordinates that an output on the same sites should carry."""
-        if is_dynamo_compiling():
+        if _is_traced():
             from spconv.pytorch import _compile
 
             return _compile.eagerly(self._sites)
+        if _dispatch_mode(_MAKE_FX) is not None:
+            raise _tracing_error()
         coordinates = self._coordinates
         sites = coordinates.unedited_sites()
         if sites is None or sites.shape != self._shape or sites.batch_size != self.batch_size:
@@ -301,7 +311,7 @@ class SparseConvTensor:
     def _addend(self, other: SparseConvTensor | Tensor | float) -> Tensor | float:
         if not isinstance(other, SparseConvTensor):
             return other
-        if is_dynamo_compiling():
+        if _is_traced():
             from spconv.pytorch import _compile
 
             return _compile.addend(self, other)
@@ -311,3 +321,59 @@ class SparseConvTensor:
                 "spconv.pytorch.functional.sparse_add takes any"
             )
         return other._features
+
+
+class _Grid(tuple[tuple[int, ...], int]):
+    """What a pytree keeps of a sparse tensor: (spatial_shape, batch_size), which torch.export compares."""
+
+    rest: SparseConvTensor  # its keys and other attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
+def _flatten(x: SparseConvTensor) -> tuple[list[Any], Any]:
+    grid = tuple(x._shape), x.batch_size
+    if not _is_traced():
+        grid = _Grid(grid)  # type: ignore[assignment]
+        grid.rest = x.replace_feature(None)  # type: ignore[arg-type, attr-defined]
+    return [x._features, x.indices], grid
+
+
+def _flatten_with_keys(x: SparseConvTensor) -> tuple[list[tuple[Any, Any]], Any]:
+    (features, indices), grid = _flatten(x)
+    return [(_pytree.GetAttrKey("features"), features), (_pytree.GetAttrKey("indices"), indices)], grid
+
+
+def _unflatten(leaves: Iterable[Any], grid: Any) -> SparseConvTensor:
+    """The leaves need not be tensors. Wrappers such as FSDP rebuild their arguments, so keys must survive."""
+    features, indices = leaves
+    rest = grid.rest if isinstance(grid, _Grid) and not _is_traced() else None
+    out = object.__new__(SparseConvTensor) if rest is None else rest.shadow_copy()
+    out._features, out._shape, out.batch_size = features, list(grid[0]), grid[1]
+    if rest is None or indices is not rest.indices:
+        out._coordinates, out.indice_dict = Coordinates(indices), {}
+        if rest is not None and rest.indice_dict and _equals(indices, rest.indices):
+            has_moved = indices.device != rest.indices.device
+            out.indice_dict = _entries_on(indices.device, rest.indice_dict) if has_moved else rest.indice_dict
+    return out
+
+
+def _equals(leaf: object, indices: Tensor) -> bool:
+    return type(leaf) is Tensor and not leaf.is_meta and torch.equal(leaf, indices.to(leaf))
+
+
+def _entries_on(device: torch.device, entries: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: entry._to(device) if isinstance(entry, Entry) else entry for key, entry in entries.items()}
+
+
+# Saved programs hold this name and the grid.
+_pytree.register_pytree_node(
+    SparseConvTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="spconv.pytorch.SparseConvTensor",
+    to_dumpable_context=tuple,
+    from_dumpable_context=lambda grid: (tuple(grid[0]), grid[1]),
+    flatten_with_keys_fn=_flatten_with_keys,
+)

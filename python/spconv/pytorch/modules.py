@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
+from spconv.pytorch import _traced_norm  # noqa: F401 (importing it registers a kernel)
 from spconv.pytorch._norm import calls_may_be_skipped, is_plain, normalize
-from spconv.pytorch.core import SparseConvTensor, _check_sparse
+from spconv.pytorch.core import SparseConvTensor, _check_sparse, _is_traced
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -145,7 +145,7 @@ class SparseSequential(SparseModule):
         return list(self._modules.values())[idx]
 
     def forward(self, input: Any) -> Any:
-        if is_dynamo_compiling():
+        if _is_traced():
             from spconv.pytorch import _compile
 
             return _compile.sequential(self, input)

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
@@ -17,7 +16,7 @@ from spconv.pytorch._layer import Plan, WindowedLayer
 from spconv.pytorch._lookup import pairs_by_window
 from spconv.pytorch._reduce import sum_rows, widened
 from spconv.pytorch._window import Size
-from spconv.pytorch.core import SparseConvTensor, _check_sparse
+from spconv.pytorch.core import SparseConvTensor, _check_sparse, _is_traced
 from spconv.pytorch.modules import SparseModule
 
 
@@ -48,7 +47,7 @@ class _SparseMaxPool(WindowedLayer):
         self.floor_at_zero = floor_at_zero
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        if is_dynamo_compiling():
+        if _is_traced():
             from spconv.pytorch import _compile
 
             return _compile.max_pool(self, input)
@@ -84,7 +83,7 @@ class _SparseAvgPool(_LinearPool):
     """The mean of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        if is_dynamo_compiling():
+        if _is_traced():
             from spconv.pytorch import _compile
 
             return _compile.avg_pool(self, input)
