@@ -6,6 +6,7 @@ from spconv.pytorch import conv, core, functional, hash, identity, modules, ops,
 from spconv.pytorch._capture import capture
 from spconv.pytorch._checkpoint import convert_state_dict
 from spconv.pytorch._export import export
+from spconv.pytorch._fuse import fuse
 from spconv.pytorch._onto import SparseConvOnto1d, SparseConvOnto2d, SparseConvOnto3d, SparseConvOnto4d
 from spconv.pytorch._profile import profile
 from spconv.pytorch._samples import SparseInstanceNorm, broadcast_add, broadcast_mul, split_batch
@@ -141,6 +142,7 @@ __all__ = [
     "core",
     "export",
     "functional",
+    "fuse",
     "hash",
     "identity",
     "modules",
