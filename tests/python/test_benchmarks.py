@@ -44,6 +44,17 @@ def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
     assert all(case["spconv"]["voxels"] == case["spconv.pytorch"]["voxels"] for case in cases.values())
 
 
+def test_each_network_is_timed_in_each_deployed_mode(tmp_path, device):
+    street_scan()[::2000].tofile(tmp_path / "scan.bin")
+    networks = ["second", "centerpoint", "unet"]
+    options = [f"--{name}={tmp_path / 'scan.bin'}" for name in networks]
+    command = [sys.executable, BENCHMARKS / "deployment.py", *options, "--calls=2", "--device", device]
+    rows = [line.split() for line in subprocess.check_output(command, text=True).splitlines()[2:]]
+    modes = ["eager", "fused", "captured", "captured from points"]
+    assert [(row[0], " ".join(row[1:-3])) for row in rows] == [(name, mode) for name in networks for mode in modes]
+    assert all(0 < float(median) <= float(p99) for *_, median, p99 in rows)
+
+
 def test_chart_reads_the_table_that_has_its_columns():
     pytest.importorskip("matplotlib")
     chart = runpy.run_path(str(BENCHMARKS / "chart.py"))

@@ -49,6 +49,19 @@ def slow_cells(report):
     return [(row.name, column) for row in report.rows for column in columns if getattr(row, column) > DELAY_MS * 0.9]
 
 
+def test_sum_pools_and_unpools_have_rows(device):
+    model = sp.SparseSequential(
+        sp.SparseMaxPool3d(2, indice_key="max"),
+        sp.SparseSumPool3d(2, indice_key="sum"),
+        sp.SparseAvgUnpool3d(2, "sum"),
+        sp.SparseMaxUnpool3d(2, "max"),
+        sp.SparseGlobalSumPool(),
+    )
+    with sp.profile(model) as report:
+        model(fresh(device))
+    assert [row.kind for row in report.rows if row.conv_ms > 0] == [type(layer).__name__ for layer in model]
+
+
 def test_table(device):
     model = network(device)
     with sp.profile(model) as report:

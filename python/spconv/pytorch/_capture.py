@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,6 +17,21 @@ from spconv._native import _C
 from spconv.pytorch._run import INPUT, Output, Run
 from spconv.pytorch._trace import Trace
 from spconv.pytorch.core import SparseConvTensor
+
+_recording_lock = threading.Lock()
+
+
+@contextmanager
+def _recording_alone() -> Iterator[None]:
+    """PyTorch records one graph at a time, and the collector could free an old one, which CUDA forbids meanwhile."""
+    with _recording_lock:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 class _Result(NamedTuple):
@@ -42,7 +59,8 @@ class Captured:
             # The graph reads this memory even if the model moves on to other.
             self._weights = [tensor.detach() for tensor in chain(trace.model.parameters(), trace.model.buffers())]
             self._stream = torch.cuda.current_stream(self._device)
-            self._graph = self._record()
+            with _recording_alone():
+                self._graph = self._record()
 
     def __call__(self, x: Any) -> Any:
         with self._lock, torch.no_grad():

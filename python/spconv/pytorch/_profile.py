@@ -16,16 +16,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from spconv._native import _C
+from spconv.pytorch import pool
+from spconv.pytorch._replace import replaced
 from spconv.pytorch._report import Report, Row
+from spconv.pytorch._unpool import _SparseAvgUnpool, _SparseMaxUnpool
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import ToDense
-from spconv.pytorch.pool import SparseGlobalAvgPool, SparseGlobalMaxPool, _SparseAvgPool, _SparseMaxPool
 
-_POOLS = (_SparseMaxPool, _SparseAvgPool, SparseGlobalMaxPool, SparseGlobalAvgPool)
+_POOLS = (
+    *(pool._SparseMaxPool, pool._SparseAvgPool, pool._SparseSumPool),
+    *(pool.SparseGlobalMaxPool, pool.SparseGlobalAvgPool, pool.SparseGlobalSumPool),
+    *(_SparseMaxUnpool, _SparseAvgUnpool),
+)
 _UNUSED = "(started ahead, unused)"
 _in_use = threading.Lock()
 
@@ -69,8 +74,8 @@ class _Recorder:
 
     def entry_points(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
         yield SparseConvolution, "_forward", self._run_conv
-        for pool in _POOLS:
-            yield pool, "forward", partial(self._run_layer, "conv_ms")
+        for layer_type in _POOLS:
+            yield layer_type, "forward", partial(self._run_layer, "conv_ms")
         yield ToDense, "forward", partial(self._run_layer, "dense_ms")
         yield SparseConvTensor, "dense", self._run_dense
         yield _C.Sites, "__init__", self._build
@@ -174,23 +179,6 @@ class _Recorder:
         return self._build(run, builder)
 
 
-@contextmanager
-def _replaced(owner: Any, name: str, timed: Callable[..., Any]) -> Iterator[None]:
-    """Other threads, and the compiler, still get the original."""
-    stored, original, thread = vars(owner)[name], getattr(owner, name), threading.get_ident()
-
-    def entry_point(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or threading.get_ident() != thread:
-            return original(*args, **kwargs)
-        return timed(original, *args, **kwargs)
-
-    setattr(owner, name, entry_point)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stored)
-
-
 def _synchronized_clock(model: nn.Module) -> float:
     devices = {tensor.device for tensor in chain(model.parameters(), model.buffers()) if tensor.is_cuda}
     if not devices and torch.cuda.is_initialized():
@@ -215,7 +203,7 @@ def profile(model: nn.Module) -> Iterator[Report]:
         stack.callback(_in_use.release)
         recorder, report = _Recorder(model), Report()
         for entry_point in recorder.entry_points():
-            stack.enter_context(_replaced(*entry_point))
+            stack.enter_context(replaced(*entry_point))
         start = _synchronized_clock(model)
         yield report
         report._fill((_synchronized_clock(model) - start) * 1e3, recorder.rows())
