@@ -115,7 +115,7 @@ class _UNet(sp.SparseModule):
         for up, merge in zip(self.ups, self.merges, strict=True):
             x = up(x)
             x = merge(x.replace_feature(torch.cat([x.features, skips.pop()], 1)))
-        return x
+        return x  # type: ignore[no-any-return]
 
 
 class MinkUNet(_UNet):

@@ -149,7 +149,7 @@ def test_bad_arguments():
     x, positions = listed([[0, 1]], [3], [4]), torch.zeros(3, 2)
     for call, error, message in [
         (lambda: voxels_to_points(x.features, positions), TypeError, "takes a SparseConvTensor"),
-        (lambda: voxels_to_points(x, positions.numpy()), TypeError, "real tensor"),
+        (lambda: voxels_to_points(x, positions.numpy()), TypeError, "real tensor, got ndarray"),
         (lambda: voxels_to_points(x, positions[:, 1:]), ValueError, r"\[N, 2\]"),
         (lambda: voxels_to_points(x, positions.to("meta")), ValueError, "positions are on meta"),
         (lambda: voxels_to_points(x, positions, mode="cubic"), ValueError, "mode must be"),

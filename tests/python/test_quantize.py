@@ -71,12 +71,14 @@ def test_points_on_cell_borders_are_divided_and_not_multiplied_by_a_reciprocal(d
     assert list(map(tuple, cells[inverse].tolist())) == cells_of(points, 0.15)
 
 
-def test_arrays_labels_and_integer_points():
-    points, labels = np.array([[5, -1], [-1, 0], [4, -2]]), np.array([7, 8, 9], dtype=np.uint8)
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint32])
+def test_arrays_labels_and_integer_points(dtype):
+    points, labels = np.array([[5, -1], [-1, 0], [4, -2]]), np.array([7, 8, 9], dtype=dtype)
     cells, none = sparse_quantize(points, quantization_size=2)
     assert (cells.tolist(), none) == ([[-1, 0], [2, -1]], None)
     for reduce, expected in {"first": [8, 7], "max": [8, 9], "sum": [8, 16]}.items():
-        assert sparse_quantize(points, labels, quantization_size=2, reduce=reduce)[1].tolist() == expected
+        out = sparse_quantize(points, labels, quantization_size=2, reduce=reduce)[1].numpy()
+        assert (out.tolist(), out.dtype) == (expected, np.int64 if reduce == "sum" else dtype)
     with pytest.raises(TypeError, match="floating point"):
         sparse_quantize(points, labels, quantization_size=2, reduce="mean")
 
@@ -117,6 +119,8 @@ def test_a_point_without_a_cell_is_named(value, device):
         sparse_quantize(points, quantization_size=1)
     with pytest.raises(ValueError, match="row 3 is in cell"):
         tensor_from_points([torch.zeros_like(points), points], quantization_size=1)
+    with pytest.raises(ValueError, match="row 1 is in cell"):
+        tensor_from_points([points[:1]], quantization_size=1)[1].locate([points])
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
@@ -140,6 +144,8 @@ POINTS = torch.zeros(3, 2)
         (lambda: sparse_quantize(POINTS, quantization_size=math.nan), ValueError, "positive"),
         (lambda: sparse_quantize(POINTS, quantization_size=[1, 1, 1]), ValueError, "or 2 of them"),
         (lambda: sparse_quantize(POINTS, quantization_size=1, reduce="min"), ValueError, "reduce must be"),
+        (lambda: sparse_quantize(POINTS, quantization_size=None), TypeError, "quantization_size must be a number"),
+        (lambda: sparse_quantize(POINTS, POINTS * 1j, quantization_size=1, reduce="sum"), TypeError, "complex64"),
         (lambda: sparse_quantize(POINTS, POINTS[:2], quantization_size=1), ValueError, "3 points"),
         (lambda: sparse_quantize(POINTS[0], quantization_size=1), ValueError, "1 to 4 axes"),
         (lambda: sparse_quantize(POINTS.bool(), quantization_size=1), TypeError, "real numbers"),
@@ -150,6 +156,8 @@ POINTS = torch.zeros(3, 2)
         (lambda: batched_coordinates([torch.tensor([[2**31]])]), ValueError, "fit 32 bits"),
         (lambda: sparse_collate([(POINTS, POINTS[:2])]), ValueError, "3 cells but 2 rows"),
         (lambda: sparse_collate([(POINTS, POINTS), (POINTS, POINTS, 1)]), ValueError, "of one length"),
+        (lambda: sparse_collate([(POINTS, POINTS), (POINTS, None)]), TypeError, "features of every sample"),
+        (lambda: tensor_from_points([POINTS], [POINTS[:, 0]], quantization_size=1), ValueError, r"are \[3\]"),
         (lambda: sparse_collate([{"cells": POINTS}]), TypeError, "must be a tuple"),
         (lambda: tensor_from_points([POINTS], [], quantization_size=1), ValueError, "each of the 1 clouds"),
         (lambda: tensor_from_points([POINTS, POINTS[:, :1]], quantization_size=1), ValueError, r"\[N, 2\]"),

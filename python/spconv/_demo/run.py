@@ -82,7 +82,7 @@ def run_demo(scan: Path | None, plot: Path | None, device_type: str | None) -> N
     _show("Dataflow", f"{'; '.join(sorted({DATAFLOWS[k] for k in kernels}))} (kernels: {', '.join(sorted(kernels))})")
     for label, time in times.items():
         _show("Time", f"{time:.2f} ms {label}, synchronized, with rulebooks and batch statistics")
-    norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+    norm = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]).norm()
     _show("Gradient", f"norm {norm:.3g} over {sum(weight.numel() for weight in model.parameters()):,} weights")
 
     if plot is not None:

@@ -21,7 +21,8 @@ def _on_level(x: SparseConvTensor, positions: Tensor, stride: Size) -> tuple[Sit
     """The tensor's sites, each point's sample, and its place in the tensor's own cells as float64 [ndim, N]."""
     ndim = len(x.spatial_shape)
     if not isinstance(positions, Tensor) or positions.is_complex() or positions.dtype is torch.bool:
-        raise TypeError(f"positions must be a real tensor, got {getattr(positions, 'dtype', type(positions).__name__)}")
+        found = positions.dtype if isinstance(positions, Tensor) else type(positions).__name__
+        raise TypeError(f"positions must be a real tensor, got {found}")
     if positions.dim() != 2 or positions.shape[1] != 1 + ndim:
         raise ValueError(
             f"positions must be [N, {1 + ndim}], the sample and then each axis, got {list(positions.shape)}"

@@ -77,10 +77,14 @@ def _batched(parts: Sequence[Tensor], name: str) -> Tensor:
 
 def _lengths(size: Any, ndim: int) -> list[float]:
     values = size.tolist() if hasattr(size, "tolist") else size
-    lengths = [float(value) for value in (values if isinstance(values, Sequence) else [values] * ndim)]
-    if len(lengths) != ndim or not all(0 < length < math.inf for length in lengths):
+    lengths = values if isinstance(values, Sequence) else [values] * ndim
+    try:
+        is_valid = len(lengths) == ndim and all(0 < length < math.inf for length in lengths)
+    except TypeError:
+        raise TypeError(f"quantization_size must be a number or a list of numbers, got {size!r}") from None
+    if not is_valid:
         raise ValueError(f"quantization_size must be one positive, finite number or {ndim} of them, got {size!r}")
-    return lengths
+    return [float(length) for length in lengths]
 
 
 def _in_cells(points: Tensor, lengths: list[float]) -> Tensor:
@@ -109,7 +113,10 @@ def _merge(keys: Tensor, features: Tensor | None, reduce: str) -> tuple[Tensor |
     is_first[1:] = keys[1:] != keys[:-1]
     index, rows = order[is_first], is_first.cumsum(0) - 1
     if features is not None:
-        features = features[index] if reduce == "first" else reduce_rows(features, order, rows, len(index), reduce)
+        if reduce == "first" and features.is_floating_point():
+            features = features.index_select(0, index)
+        else:
+            features = reduce_rows(features, order, rows, len(index), reduce)
     return features, index, torch.empty_like(rows).scatter_(0, order, rows)
 
 
@@ -186,9 +193,11 @@ def sparse_collate(samples: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
         raise ValueError(f"a batch needs samples (cells, features, ...) of one length, got lengths {lengths}")
     cells, features, *others = zip(*samples, strict=True)
     indices = batched_coordinates(cells)
-    for own_cells, own_features in zip(cells, features, strict=True):
-        if own_features is not None and len(own_features) != len(own_cells):
-            raise ValueError(f"a sample has {len(own_cells)} cells but {len(own_features)} rows of features")
+    if any(own is not None for own in features):
+        features = tuple(_tensor(own, "the features of every sample") for own in features)
+        for own_cells, own_features in zip(cells, features, strict=True):
+            if len(own_features) != len(own_cells):
+                raise ValueError(f"a sample has {len(own_cells)} cells but {len(own_features)} rows of features")
     return indices, _collated(features, "features"), *(_collated(f, f"fields {i}") for i, f in enumerate(others, 2))
 
 
@@ -265,7 +274,9 @@ class Placement:
     @eager_only
     def locate(self, points: Sequence[Any]) -> Tensor:
         """The positions of other points, given as one [N, ndim] for each sample."""
-        return _positions(_batched_in_cells(_samples_of(points, "points"), self.quantization_size), self.origin)
+        scaled = _batched_in_cells(_samples_of(points, "points"), self.quantization_size)
+        _bounds(scaled.detach()[:, 1:].floor(), 53)
+        return _positions(scaled, self.origin)
 
 
 @eager_only
@@ -294,6 +305,8 @@ def tensor_from_points(
         if not isinstance(features, Sequence) or len(features) != len(clouds):
             raise ValueError(f"features must be a list with an entry for each of the {len(clouds)} clouds")
         joined = _joined([_features_of(*sample) for sample in zip(clouds, features, strict=True)], "features")
+        if joined.dim() != 2:
+            raise ValueError(f"features must be [N, channels], but together they are {list(joined.shape)}")
     lengths = _lengths(quantization_size, clouds[0].shape[1])
     scaled = _batched_in_cells(clouds, lengths)
     origin, shape = _grid_around(scaled.detach()[:, 1:].floor(), len(clouds), align)

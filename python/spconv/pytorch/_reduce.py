@@ -128,14 +128,17 @@ def reduce_rows(values: Tensor, sources: Tensor, groups: Tensor, count: int, red
         return (sums / group_sizes(groups, count)).to(values.dtype).view(shape)
     if reduce == "sum" and values.is_floating_point():
         return sum_rows(values, sources, groups, count, ascending=True).view(shape)
+    dtype = values.dtype
+    if reduce != "first" and (values.is_complex() or dtype is torch.uint64):
+        raise TypeError(f"reduce={reduce!r} needs features that are floating point or fit int64, got {dtype}")
+    if not (values.is_floating_point() or values.is_complex()):
+        values = values.long()  # PyTorch cannot gather unsigned integers, which labels often are
     values = values.index_select(0, sources)
     if reduce == "sum":  # of integers, which is exact in any order
-        return (
-            values.new_zeros(count, values.shape[1], dtype=torch.int64).index_add_(0, groups, values.long()).view(shape)
-        )
+        return values.new_zeros(count, values.shape[1]).index_add_(0, groups, values).view(shape)
     if reduce == "max":
         chosen = first_maxima(values, groups, count)
     else:
         chosen = _first_where(torch.ones_like(groups, dtype=torch.bool)[:, None], groups, count)
     padded = torch.nn.functional.pad(values, (0, 0, 0, 1))
-    return padded.gather(0, chosen.expand(count, values.shape[1])).view(shape)
+    return padded.gather(0, chosen.expand(count, values.shape[1])).to(dtype).view(shape)

@@ -26,7 +26,8 @@ def prune(x: SparseConvTensor, mask: Tensor) -> SparseConvTensor:
     """Keeps the rows at which `mask`, a bool [rows], is True, in their order. The result's `indice_dict` is empty."""
     _check_sparse("prune", x)
     if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
-        raise TypeError(f"mask must be a bool tensor, got {getattr(mask, 'dtype', type(mask).__name__)}")
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"mask must be a bool tensor, got {found}")
     indices = x._sites()[1].native.indices()
     if mask.shape != (len(indices),):
         raise ValueError(f"mask must be [{len(indices)}], a value for each row, got {list(mask.shape)}")
