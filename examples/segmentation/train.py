@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from tqdm import tqdm
 
@@ -51,8 +52,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--backend", help="of torch.distributed, if not nccl on GPUs and gloo on the CPU; gloo can share a GPU")
     args = parser.parse_args()
     for name in "steps", "batch_size", "width", "voxel_size", "learning_rate", "save_every":
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be positive")
+        if not 0 < getattr(args, name) < math.inf:
+            parser.error(f"--{name.replace('_', '-')} must be positive and finite")
+    if min(args.seed, args.workers) < 0:
+        parser.error("--seed and --workers must not be negative")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     return args
@@ -116,12 +119,13 @@ def load_checkpoint(path: Path, recipe: dict[str, Any]) -> Any:
     return state
 
 
-def train(model: nn.Module, scans: Dataset[Scan], device: torch.device, args: argparse.Namespace) -> Tensor:
+def train(model: nn.Module, scans: SemanticKitti | Streets, device: torch.device, args: argparse.Namespace) -> Tensor:
     """Returns the loss of each step."""
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
+    scaler = GradScaler(device.type, enabled=args.precision == "fp16")
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    recipe = {name: getattr(args, name) for name in RECIPE} | {"processes": WORLD_SIZE}
+    recipe = {name: getattr(args, name) for name in RECIPE}
+    recipe |= {"processes": WORLD_SIZE, "data": type(scans).__name__, "scans": len(scans)}
     path, start, losses = args.out / "checkpoint.pt", 0, torch.zeros(args.steps, device=device)
     if path.exists():
         state = load_checkpoint(path, recipe)

@@ -125,6 +125,8 @@ def test_a_killed_run_resumes_to_the_same_bits(train, folder, device):
 
     with pytest.raises(SystemExit, match=r"^error: \S+checkpoint.pt is from a run with steps 12;"):
         train(*options(folder, device, 13))
+    with pytest.raises(SystemExit, match=r"^error: \S+checkpoint.pt is from a run with data SemanticKitti, scans 2;"):
+        train(*arguments[1:])
     checkpoint.write_bytes(checkpoint.read_bytes()[:1000])
     with pytest.raises(SystemExit, match=r"^error: \S+checkpoint.pt is damaged"):
         train(*arguments)
