@@ -3,7 +3,8 @@
 // A block takes a slab of up to 128 bytes of channels, whose weights sit in shared memory. Its warps work alone, on a
 // tile of rows at a time. A warp first closes the holes in the tile's entries, which leaves a list for each row, and
 // ranks the rows by their lists' lengths, so that lanes which run together end together. Each lane then sums 16 bytes
-// of one row, in tap order. Rows need no sorting, so the gathers keep what locality the caller's order has.
+// of one row, in tap order. Rows need no sorting, so the gathers keep what locality the caller's order has. Tiles are
+// small and dealt in turn, so that the whole device works on one sample, whose features L2 can hold.
 #include <algorithm>
 
 #include "portable/depthwise.h"
@@ -21,54 +22,54 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
 constexpr int kSlabPacks = 8;
 
-// The lists of a tile must fit shared memory, so with many taps it has few rows.
+// The lists of a tile must fit shared memory, so with more than kFewTaps it has only kFewRows.
 constexpr int kFewTaps = 32;
-constexpr int tile_rows(bool few_taps) { return few_taps ? 32 : 4; }
+constexpr int kFewRows = 4;
 
 // An item of a list is a source above the bits of its tap. A list is padded with -1 to a multiple of 4 items.
-constexpr int tap_bits(bool few_taps) { return few_taps ? 5 : 9; }
+constexpr int tap_bits(int tile_rows) { return tile_rows == kFewRows ? 9 : 5; }
 
 struct alignas(8) Ranked {
   int32_t row;
   uint16_t list, length;
 };
 
-// Lane l scans row l % kRows of the tile, and shares its taps with the other lanes that do. Returns the list's length.
-template <bool kFew>
+// Lane l scans row l % kRows of the tile. The lanes that share a row take runs of its taps. Returns the list's length.
+template <int kRows>
 __device__ __forceinline__ int make_list(const Depthwise& problem, int position, int32_t* list) {
-  constexpr int kRows = tile_rows(kFew);
+  constexpr bool kManyTaps = kRows == kFewRows;
   constexpr int kSharers = 32 / kRows;
-  constexpr int kScan = kFew ? kFewTaps : 16;  // entries that a lane has in flight
+  constexpr int kRun = kManyTaps ? 16 : kFewTaps / kSharers;
   const int lane = threadIdx.x % 32;
-  const uint32_t sharers = (kFew ? 1U : 0x11111111U) << lane % kRows;
-  uint32_t mask = 0;
-  if constexpr (kFew) {
-    mask = ~0U >> (32 - problem.taps);
-    if (problem.masks != nullptr) mask &= __ldg(problem.masks + position / Table::kMaskRows);
-  }
+  const uint32_t mask =
+      !kManyTaps && problem.masks != nullptr ? __ldg(problem.masks + position / Table::kMaskRows) : ~0U;
 
   int length = 0;
 #pragma unroll 1
-  for (int first = 0; first < (kFew ? 1 : problem.taps); first += kScan * kSharers) {
-    const int own_first = first + lane / kRows;
-    int32_t sources[kScan];
+  for (int done = 0; done < (kManyTaps ? problem.taps : 1); done += kRun * kSharers) {
+    const int first = done + lane / kRows * kRun;
+    const int taps = min(problem.taps - first, kRun);
+    const uint32_t wanted = taps > 0 ? (~0U >> (32 - taps)) & (kManyTaps ? mask : mask >> first) : 0;
+    const int32_t* entry = problem.entries + first * problem.pitch + position;
+    int32_t sources[kRun];
+    int found = kRun;
 #pragma unroll
-    for (int i = 0; i < kScan; ++i) {
-      const int tap = kFew ? i : own_first + i * kSharers;
-      const void* entry = row_address(problem.entries + position, 4 * tap, static_cast<int>(problem.pitch));
-      sources[i] = (kFew ? (mask >> i & 1) != 0 : tap < problem.taps) ? __ldcs(static_cast<const int32_t*>(entry)) : -1;
-    }
+    for (int i = 0; i < kRun; ++i, entry += problem.pitch) sources[i] = (wanted >> i & 1) != 0 ? __ldcs(entry) : -1;
 #pragma unroll
-    for (int i = 0; i < kScan; ++i) {
-      const int item = sources[i] * (1 << tap_bits(kFew)) + (kFew ? i : own_first + i * kSharers);
-      if constexpr (kFew) {
-        if (sources[i] >= 0) list[length++] = item;
-      } else {
-        const uint32_t present = __ballot_sync(kAllLanes, sources[i] >= 0) & sharers;
-        if (sources[i] >= 0) list[length + __popc(present & ((1U << lane) - 1))] = item;
-        length += __popc(present);
-      }
+    for (int i = 0; i < kRun; ++i) found += sources[i] >> 31;  // less the holes
+
+    int end = found;  // of this lane's items, after those of the sharers before it
+#pragma unroll
+    for (int distance = kRows; distance < 32; distance *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, end, distance);
+      if (lane >= distance) end += before;
     }
+    int32_t* item = list + length + end - found;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (sources[i] >= 0) *item++ = sources[i] * (1 << tap_bits(kRows)) + first + i;
+    }
+    length += __shfl_sync(kAllLanes, end, 32 - kRows + lane % kRows);
   }
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
@@ -77,10 +78,11 @@ __device__ __forceinline__ int make_list(const Depthwise& problem, int position,
   return length;
 }
 
-// The lane's place when the warp is ordered by descending length, up to kFewTaps.
+// The lane's place when the first kRows are ordered by descending length, up to kFewTaps.
+template <int kRows>
 __device__ __forceinline__ int rank_of(int length) {
   uint32_t longer = 0;
-  uint32_t alike = kAllLanes;
+  uint32_t alike = kAllLanes >> (32 - kRows);
 #pragma unroll
   for (int bit = kFewTaps; bit > 0; bit /= 2) {
     const uint32_t set = __ballot_sync(kAllLanes, (length & bit) != 0);
@@ -92,11 +94,10 @@ __device__ __forceinline__ int rank_of(int length) {
 
 // Shared memory holds the weights as Stored: T, or float to save converting them at each use. A lane has kBatch gathers
 // in flight. Each slab has `slab_blocks` blocks.
-template <class T, class Stored, int kGroup, bool kFew, int kBatch, int kBlocks>
+template <class T, class Stored, int kGroup, int kRows, int kBatch, int kBlocks>
 __global__ void __launch_bounds__(kThreads, kBlocks)
-    depthwise_kernel(const __grid_constant__ Depthwise problem, int slab_blocks) {
+    depthwise_kernel(const __grid_constant__ Depthwise problem, int slab_blocks, bool streams) {
   constexpr int N = kPackWidth<T>;
-  constexpr int kRows = tile_rows(kFew);
   constexpr int kPieces = N / kPackWidth<Stored>;  // of one pack's weights
   constexpr int kTapPieces = kGroup * kPieces * kSlabPacks;
   using Values = Pack<T, N>;
@@ -141,8 +142,8 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
     const int position = tile * kRows + lane % kRows;
     const auto row = static_cast<int32_t>(problem.row_at(position));
     const int list = lane % kRows * list_pitch;
-    const int length = make_list<kFew>(problem, position, lists + list);
-    const int rank = kFew ? rank_of(length) : lane;
+    const int length = make_list<kRows>(problem, position, lists + list);
+    const int rank = kRows == kFewRows ? lane : rank_of<kRows>(length);
     if (lane < kRows) ranking[warp][rank] = {row, static_cast<uint16_t>(list), static_cast<uint16_t>(length)};
     __syncwarp();
 
@@ -162,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           if (i % 4 == 0) items[i / 4] = i < left ? quads[i / 4] : Pack<int32_t, 4>{-1, -1, -1, -1};
-          gather(words[i], x, items[i / 4].values[i % 4] >> tap_bits(kFew), 16 * row_packs);
+          gather(words[i], x, items[i / 4].values[i % 4] >> tap_bits(kRows), 16 * row_packs);
         }
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -173,14 +174,21 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
           // Were the first item known to be there, its arithmetic would move up, and stall the gathers after it.
           const int item = items[i / 4].values[i % 4];
           if (item < 0) break;
-          const int tap = item & ((1 << tap_bits(kFew)) - 1);
+          const int tap = item & ((1 << tap_bits(kRows)) - 1);
           const auto values = bit_cast<Values>(uint4{words[i][0], words[i][1], words[i][2], words[i][3]});
           add_tap<kGroup>(sums, values, reinterpret_cast<const Piece*>(own_weights + tap * (16 * kTapPieces)),
                           kSlabPacks);
         }
       }
       if (ranked.row < rows) {
-        finish_pack<T>(problem, sums, affines[pack], int64_t{ranked.row} * row_packs + (first_pack + pack));
+        const int64_t index = int64_t{ranked.row} * row_packs + (first_pack + pack);
+        const auto result = bit_cast<uint4>(finish_pack<T>(problem, sums, affines[pack], index));
+        uint4* y = static_cast<uint4*>(problem.y) + index;
+        if (streams) {
+          __stcs(y, result);  // the first to leave L2, which x needs
+        } else {
+          *y = result;
+        }
       }
     }
     __syncwarp();
@@ -188,13 +196,14 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 }
 
 struct Variant {
-  void (*kernel)(Depthwise, int) = nullptr;
+  void (*kernel)(Depthwise, int, bool) = nullptr;
+  int tile_rows = 0;
   int tap_bytes = 0;  // of a slab's weights
 };
 
-template <class T, class Stored, int kGroup, bool kFew, int kBatch, int kBlocks>
+template <class T, class Stored, int kGroup, int kRows, int kBatch, int kBlocks>
 Variant variant() {
-  return {depthwise_kernel<T, Stored, kGroup, kFew, kBatch, kBlocks>,
+  return {depthwise_kernel<T, Stored, kGroup, kRows, kBatch, kBlocks>, kRows,
           kGroup * kSlabPacks * kPackWidth<T> * static_cast<int>(sizeof(Stored))};
 }
 
@@ -203,38 +212,43 @@ Variant variant_for(bool few_taps) {
   if constexpr (kGroup == 1) {
     if constexpr (std::is_same_v<T, Half>) {
       const int tried = few_taps ? trial("SPCONV_DW_KERNEL", 0) : 0;
-      if (tried == 1) return variant<T, T, 1, true, 8, 4>();
-      if (tried == 2) return variant<T, float, 1, true, 4, 4>();
-      if (tried == 3) return variant<T, float, 1, true, 8, 3>();
+      if (tried == 1) return variant<T, float, 1, 16, 8, 4>();
+      if (tried == 2) return variant<T, T, 1, 32, 8, 4>();
+      if (tried == 3) return variant<T, float, 1, 32, 8, 4>();
+      if (tried == 4) return variant<T, T, 1, 8, 8, 4>();
+      if (tried == 5) return variant<T, T, 1, 16, 4, 5>();
+      if (tried == 6) return variant<T, T, 1, 16, 8, 3>();
     }
-    return few_taps ? variant<T, float, 1, true, 8, 4>() : variant<T, T, 1, false, 8, 3>();
+    return few_taps ? variant<T, T, 1, 16, 8, 4>() : variant<T, T, 1, kFewRows, 8, 3>();
   } else {
-    return few_taps ? variant<T, T, kGroup, true, 4, 3>() : Variant{};
+    return few_taps ? variant<T, T, kGroup, 16, 4, 3>() : Variant{};
   }
 }
 }  // namespace
 
 bool run_depthwise(const Context& context, const Depthwise& problem) {
-  const bool few_taps = problem.taps <= kFewTaps;
-  const int64_t most_rows = int64_t{1} << (31 - tap_bits(few_taps));
-  if (problem.taps > 1 << tap_bits(few_taps) || std::max(problem.source_rows, problem.pitch) > most_rows) return false;
   Variant chosen;
   with_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) <= 4) {
-      with_packed_groups<T>(problem, [&](auto group) { chosen = variant_for<T, decltype(group)::value>(few_taps); });
+      with_packed_groups<T>(
+          problem, [&](auto group) { chosen = variant_for<T, decltype(group)::value>(problem.taps <= kFewTaps); });
     }
   });
+  const int bits = tap_bits(chosen.tile_rows);
+  if (chosen.kernel == nullptr || problem.taps > 1 << bits) return false;
+  if (problem.source_rows > 1 << (31 - bits) || problem.pitch > 1 << 30) return false;
 
   constexpr int kStaticBytes = 3072;
-  const int block_rows = kWarps * tile_rows(few_taps);
+  const int block_rows = kWarps * chosen.tile_rows;
   const int shared_bytes = problem.taps * chosen.tap_bytes + block_rows * round_up(problem.taps, 4) * 4;
-  if (chosen.kernel == nullptr || shared_bytes > device_of(context).shared_bytes - kStaticBytes) return false;
+  if (shared_bytes > device_of(context).shared_bytes - kStaticBytes) return false;
   const int resident = resident_blocks(context, reinterpret_cast<const void*>(chosen.kernel), kThreads, shared_bytes);
   const auto slab_blocks =
       static_cast<int>(std::min<int64_t>(problem.pitch / block_rows, resident * trial("SPCONV_DW_WAVES", 1)));
   const int slabs = ceil_div(problem.out_channels * size_of(problem.dtype), 16 * kSlabPacks);
-  launch(context, chosen.kernel, {int64_t{slabs} * slab_blocks, kThreads, shared_bytes}, problem, slab_blocks);
+  launch(context, chosen.kernel, {int64_t{slabs} * slab_blocks, kThreads, shared_bytes}, problem, slab_blocks,
+         trial("SPCONV_DW_STREAMS", 1) != 0);
   return true;
 }
 

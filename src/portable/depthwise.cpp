@@ -81,7 +81,9 @@ struct SumTaps {
       }
     }
     const auto* affines = static_cast<const Affine<Wide<T>>*>(problem.affines);
-    finish_pack<T>(problem, sums, affines != nullptr ? affines + column * N : nullptr, row * y_width + column);
+    const int64_t index = row * y_width + column;
+    static_cast<Pack<T, N>*>(problem.y)[index] =
+        finish_pack<T>(problem, sums, affines != nullptr ? affines + column * N : nullptr, index);
   }
 };
 

@@ -58,10 +58,10 @@ SPCONV_HD void add_tap(Wide<T> (&sums)[N], const Pack<T, N>& x, const Pack<Store
   }
 }
 
-// Applies the epilogue and stores the pack of y at `index`. `affines` are the pack's own.
+// The pack of y at `index`, after the epilogue. `affines` are the pack's own.
 template <class T, int N>
-SPCONV_HD void finish_pack(const Depthwise& problem, Wide<T> (&sums)[N], const Affine<Wide<T>>* affines,
-                           int64_t index) {
+SPCONV_HD Pack<T, N> finish_pack(const Depthwise& problem, Wide<T> (&sums)[N], const Affine<Wide<T>>* affines,
+                                 int64_t index) {
   if (problem.affines != nullptr) {
     SPCONV_UNROLL
     for (int i = 0; i < N; ++i) sums[i] = sums[i] * affines[i].scale + affines[i].shift;
@@ -78,7 +78,7 @@ SPCONV_HD void finish_pack(const Depthwise& problem, Wide<T> (&sums)[N], const A
   Pack<T, N> pack;
   SPCONV_UNROLL
   for (int i = 0; i < N; ++i) pack.values[i] = T(sums[i]);
-  static_cast<Pack<T, N>*>(problem.y)[index] = pack;
+  return pack;
 }
 
 }  // namespace spconv::detail

@@ -60,11 +60,12 @@ def subm(shape, device, dtype, kernel=3):
 @pytest.mark.parametrize("kernel", [1, 3])
 @pytest.mark.parametrize("shape", ONE_OF_EACH)
 def test_weights_mean_what_pytorch_means(shape, kernel, device):
-    sites, layer = random_sites(device=device), subm(shape, device, DOUBLE, kernel)
+    sites, layer = random_sites(), subm(shape, "cpu", DOUBLE, kernel)
     x, weight = sparse(sites, layer.in_channels, DOUBLE), layer.weight.movedim(-1, 1)
     dense = nn.functional.conv3d(sites.scatter(x.features), weight, layer.bias, 1, kernel // 2, 1, layer.groups)
     assert layer.weight.shape == (layer.out_channels, kernel, kernel, kernel, layer.in_channels // layer.groups)
-    torch.testing.assert_close(layer(x).features, sites.gather(dense))
+    y = layer.to(device)(sparse(sites.to(device), x.features.to(device)))
+    torch.testing.assert_close(y.features.cpu(), sites.gather(dense))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -112,7 +113,7 @@ def test_large_kernels(kernel, shape, dtype, device):
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("kernel", "shape", "dtype", "rows"),
-    [(3, "depthwise", HALF, 200_003), (3, "fours", BFLOAT, 30_001), (5, "depthwise-three-packs", SINGLE, 30_001)],
+    [(3, "depthwise", HALF, 200_003), (3, "fours", BFLOAT, 60_001), (5, "depthwise-three-packs", SINGLE, 30_001)],
     ids=str,
 )
 def test_more_tiles_than_the_gpu_has_warps(kernel, shape, dtype, rows):
