@@ -33,20 +33,35 @@ __device__ __forceinline__ void store(const GatherGemm& problem, const float (&s
   int rows[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) rows[i] = row_at(problem, first_position + 8 * (threadIdx.x % 4) + i);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (rows[i] >= problem.rows) continue;
+  const auto store_row = [&](int i, const ResidualPair<T>* residuals) {
+    if (rows[i] >= problem.rows) return;
     const int64_t offset = int64_t{rows[i]} * problem.y_pitch + column;
     detail::Pack<uint32_t, kPairs> packed;
 #pragma unroll
     for (int m = 0; m < kPairs; ++m) {
       float pair[2] = {sums[m][i % 4][i / 4], sums[m][i % 4][2 + i / 4]};
       if (problem.has_affine) apply_affine(pair, affines.of + column + 2 * m);
-      if (problem.epilogue.residual != nullptr) add_residual<T>(pair, problem, offset + 2 * m);
+      if (residuals != nullptr) residuals[m].add_to(pair);
       if (problem.epilogue.relu) apply_relu(pair);
       packed.values[m] = pack_pair<T>(pair[0], pair[1]);
     }
     *reinterpret_cast<decltype(packed)*>(static_cast<T*>(problem.y) + offset) = packed;
+  };
+  if (problem.epilogue.residual == nullptr) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) store_row(i, nullptr);
+    return;
+  }
+  constexpr int kBatch = kColumns == 64 ? 2 : 8;  // rows whose loads the registers hold
+#pragma unroll
+  for (int first = 0; first < 8; first += kBatch) {
+    ResidualPair<T> residuals[kBatch][kPairs];
+#pragma unroll
+    for (int i = 0; i < kBatch * kPairs; ++i) {
+      residuals[i / kPairs][i % kPairs].load(problem, rows[first + i / kPairs], column + 2 * (i % kPairs));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) store_row(first + i, residuals[i]);
   }
 }
 

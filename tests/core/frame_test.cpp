@@ -20,8 +20,9 @@ class Frames : public WithLayers {
     Buffer<int32_t> count;
     const int64_t* address;
     const int32_t* count_address;
-    Values x, weight;
-    Array x_array, weight_array, y;
+    Values x, weight, residual;
+    Array x_array, weight_array, residual_array, y;
+    Epilogue epilogue;
     Status status;
     Buffer<char> workspace;
     size_t bytes;
@@ -33,11 +34,12 @@ class Frames : public WithLayers {
       const Capacity capacity{output_capacity, "layer", &status};
       const auto rulebook = Rulebook::build(context, sites, geometry, &capacity);
       conv.rulebook = rulebook.get();
-      convolve(context, conv, x_array.data, weight_array.data, y.data);
+      convolve(context, conv, x_array.data, weight_array.data, y.data, epilogue);
     }
   };
 
-  std::unique_ptr<Job> make_job(const Layer& layer, const Convolution& conv, int64_t output_capacity) {
+  std::unique_ptr<Job> make_job(const Layer& layer, const Convolution& conv, int64_t output_capacity,
+                                bool with_residual = false) {
     auto job = std::make_unique<Job>();
     job->grid = layer.grid;
     job->geometry = layer.geometry;
@@ -52,6 +54,11 @@ class Frames : public WithLayers {
     job->x_array = array_of(job->x, conv.dtype);
     job->weight_array = array_of(job->weight, conv.dtype);
     job->y = blank((conv.inverse ? kRows : job->output_capacity) * conv.out_channels, conv.dtype);
+    if (with_residual) {
+      job->residual = integers(job->y.size);
+      job->residual_array = array_of(job->residual, conv.dtype);
+      job->epilogue.residual = job->residual_array.data;
+    }
     job->bytes = Frame::workspace_bytes(context, std::ref(*job));
     job->workspace = upload(std::vector<char>(job->bytes + Frame::kAlignment, 0x7f));
     job->frame = std::make_unique<Frame>(context.device(), aligned(*job), job->bytes, std::ref(*job));
@@ -81,6 +88,7 @@ class Frames : public WithLayers {
     const Convolution& conv = job.conv;
     const int64_t in = conv.in_channels, out = conv.out_channels;
     Values y((conv.inverse ? sites : layer.outputs).size() * out);
+    if (!job.residual.empty()) std::copy_n(job.residual.begin(), y.size(), y.begin());
     for (const Pair& pair : layer.pairs) {
       for (int64_t o = 0; o < out; ++o) {
         for (int64_t i = 0; i < in; ++i) {
@@ -117,6 +125,25 @@ TEST_P(Frames, GiveTheRightRowsForEveryCount) {
           expect_right(*job, random_sites(layer.grid, draws, true));
         }
       }
+    }
+  }
+}
+
+TEST_P(Frames, AddAResidualOnEveryKernel) {
+  const Layer layer = halving();
+  const std::pair<DType, Kernel> paths[] = {{DType::kFloat16, Kernel::kNarrow},
+                                            {DType::kFloat16, Kernel::kMma},
+                                            {DType::kFloat16, Kernel::kWgmma},
+                                            {DType::kBFloat16, Kernel::kWgmma},
+                                            {DType::kFloat32, Kernel::kMma}};
+  for (const auto& [dtype, kernel] : paths) {
+    for (const int channels : {12, 32, 56, 136}) {
+      Convolution conv{nullptr, false, 8, channels};
+      conv.dtype = conv.weight_dtype = dtype;
+      conv.kernel = kernel;
+      conv.row_order = channels == 32 ? RowOrder::kNatural : RowOrder::kSorted;
+      SCOPED_TRACE(testing::Message() << name_of(kernel) << ", " << channels << " channels");
+      expect_right(*make_job(layer, conv, 400, true), random_sites(layer.grid, 300, false));
     }
   }
 }
