@@ -257,6 +257,21 @@ def test_a_recorded_voxel_count_does_not_take_the_capacity(device):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, m: y.features * torch.tensor([2.0], device="cuda"),
+        lambda y, m: y.features * torch.ones(8).cuda(),
+        lambda y, m: y.dense().cpu(),
+    ],
+    ids=["new", "to-device", "to-host"],
+)
+def test_copies_between_host_and_device_are_refused(function):
+    with pytest.raises(ValueError, match="between the host and the device"):
+        sp.capture(Apply(function).cuda().eval(), scan(100, "cuda"), max_voxels=100)
+
+
+@pytest.mark.cuda
 def test_gather_scatter_is_refused():
     with pytest.raises(ValueError, match=r"ConvAlgo\.Native"):
         sp.capture(LAYERS["native"](4).cuda(), scan(100, "cuda"), max_voxels=100)

@@ -59,7 +59,8 @@ class Captured:
             # The graph reads this memory even if the model moves on to other.
             self._weights = [tensor.detach() for tensor in chain(trace.model.parameters(), trace.model.buffers())]
             self._stream = torch.cuda.current_stream(self._device)
-            with _recording_alone():
+            # Under inference mode PyTorch's first graph would leave it state that later ones cannot update.
+            with _recording_alone(), torch.inference_mode(False):
                 self._graph = self._record()
 
     def __call__(self, x: Any) -> Any:

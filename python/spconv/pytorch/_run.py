@@ -87,6 +87,15 @@ class Output(NamedTuple):
     batch_size: int = 0
 
 
+def _crosses_devices(name: str, arguments: dict[str, Any]) -> bool:
+    kinds = {tensor.device.type for tensor in tensors_in(arguments)}
+    if name == "lift_fresh":  # torch.tensor(...)
+        return kinds != {"cpu"}
+    if name == "_to_copy" and arguments["device"] is not None:
+        kinds.add(arguments["device"].type)
+    return name in ("_to_copy", "copy", "index") and len(kinds) > 1
+
+
 class Run(TorchDispatchMode):
     """One call of a traced model. Afterwards `outputs` has the leaves of its result, and `structure` their places."""
 
@@ -156,6 +165,11 @@ class Run(TorchDispatchMode):
         arguments = _rowwise.arguments_of(func, args, kwargs)
         name = _rowwise.name_of(func)
         padded = [sites for tensor in tensors_in(arguments) if (sites := self.sites_of(tensor)) is not None]
+        if self._trace.inputs.device.type == "cuda" and _crosses_devices(name, arguments):
+            raise ValueError(
+                f"{func} copies between the host and the device, which cannot be captured or exported. Keep constants "
+                "in a buffer of the model, and move results after the call"
+            )
         if self._waits(func, arguments) or len({sites.counter for sites in padded}) > 1:
             raise self.refusal(str(func))
         if padded and not _rowwise.is_rowwise(func, arguments, lambda tensor: self.sites_of(tensor) is not None):
