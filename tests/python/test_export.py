@@ -15,7 +15,6 @@ from torch import nn
 
 import spconv.pytorch as sp
 from spconv import models
-from spconv.pytorch._fuse import fuse
 
 PROGRAM = os.environ.get("SPCONV_EXAMPLE")
 needs_program = pytest.mark.skipif(
@@ -164,7 +163,7 @@ def test_cpp_equals_eager_on_other_scans(name, device, file, tmp_path):
 @pytest.mark.parametrize(("name", "dtype"), [("unet", torch.float16), ("assorted", torch.bfloat16)])
 def test_16_bits_and_a_batch(name, dtype, device, file, tmp_path):
     model = trained(MODELS[name](), device, dtype)
-    sp.export(fuse(model), [cloud(150, seed).to(device) for seed in range(3)], file, **LIMITS)
+    sp.export(sp.fuse(model), [cloud(150, seed).to(device) for seed in range(3)], file, **LIMITS)
     assert_equals_eager(model, file, [cloud(500, 4), cloud(0, 5), cloud(77, 6)], device, tmp_path, dtype=dtype)
 
 

@@ -13,7 +13,6 @@ from torch.nn import functional as F
 import spconv
 import spconv.pytorch as sp
 from cases import assert_same, random_sites, sparse
-from spconv.pytorch._fuse import fuse
 
 C = 4
 
@@ -165,7 +164,7 @@ STYLES += [(AssignsFeatures, spconv), (AroundASequence, spconv)]
 @pytest.mark.parametrize(("style", "api"), STYLES)
 def test_block_folds_whole(style, api, shortcut, device):
     model = prepared(style(shortcut, api), device)
-    fused = fuse(model)
+    fused = sp.fuse(model)
     report = fused.fusion_report()
     assert report.left == []
     assert sorted((bool(f.norm), f.relu) for f in report.folded) == [(True, True)] * (2 + shortcut)
@@ -196,7 +195,7 @@ class Detector(nn.Module):
 
 def test_children_of_a_forward_that_is_left_are_fused(device):
     model = prepared(Detector(), device)
-    fused = fuse(model)
+    fused = sp.fuse(model)
     assert_agree(fused, model, device)
     assert isinstance(fused, Detector) and fused.describe() == "1 calls"
     assert str(fused.fusion_report()).splitlines() == [
@@ -214,7 +213,7 @@ def test_children_of_a_forward_that_is_left_are_fused(device):
 def test_original_is_untouched():
     model = prepared(Detector()).train()
     state, classes = copy.deepcopy(model.state_dict()), [type(m) for m in model.modules()]
-    fused = fuse(model)
+    fused = sp.fuse(model)
     assert_agree(fused, copy.deepcopy(model).eval())
     torch.testing.assert_close(fused.state_dict(), state, rtol=0, atol=0)
     for tensor in fused.state_dict().values():
@@ -370,7 +369,7 @@ def block_with(forward):
 def test_what_is_not_proved_safe_is_left(forward, capsys):
     model = prepared(block_with(forward))
     effects = len(LOG), COUNT
-    fused = fuse(model)
+    fused = sp.fuse(model)
     assert LEFT[forward] in str(fused.fusion_report())
     assert (len(LOG), COUNT, capsys.readouterr().out) == (*effects, "")
     assert_agree(fused, model)
@@ -403,36 +402,66 @@ def hooked(module):
 )
 def test_layers_that_are_left(members, left, device):
     model = prepared(sp.SparseSequential(*members(), conv(), nn.ReLU()), device)
-    fused = fuse(model)
+    fused = sp.fuse(model)
     report = fused.fusion_report()
     assert report.left[0] == left and report.folded == [("2", None, False, True)]
     assert_agree(fused, model, device)
 
 
 @pytest.mark.parametrize(
-    "layer", [lambda: conv(1), lambda: conv(groups=2), lambda: conv(algo=sp.ConvAlgo.Native)], ids=["1", "2", "native"]
+    "options",
+    [{"kernel": 1}, {"groups": 2}, {"groups": C}, {"kernel": 1, "groups": 2}, {"algo": sp.ConvAlgo.Native}],
+    ids=["pointwise", "grouped", "depthwise", "grouped-pointwise", "native"],
 )
-def test_every_kind_of_convolution_takes_an_epilogue(layer, device):
+def test_every_kind_of_convolution_takes_an_epilogue(options, device):
     model = Block()
-    model.conv2 = layer()
-    assert_agree(fuse(prepared(model, device)), model, device)
+    model.conv2 = conv(**options)
+    fused = sp.fuse(prepared(model, device))
+    assert fused.fusion_report().folded[-1] == ("conv2", "bn2", True, True)
+    assert_agree(fused, model, device)
+
+
+class WithToolbox(Block):
+    def __init__(self):
+        super().__init__()
+        self.onto = sp.SparseConvOnto3d(C, C, 2, 2, transposed=True)
+        self.down = sp.SparseSequential(sp.SparseSumPool3d(2), sp.SparseInstanceNorm(C), conv(), nn.ReLU())
+        self.pooled = sp.SparseSequential(
+            conv(), self.relu, sp.SparseMaxPool3d(2, indice_key="max"), sp.SparseMaxUnpool3d(2, "max")
+        )
+        self.total = sp.SparseGlobalSumPool()
+
+    def forward(self, x):
+        y = self.onto(self.down(x), self.pooled(self.first_half(x)))
+        y = y.replace_feature(torch.relu(self.bn2(y.features) + x.features))
+        return sp.broadcast_mul(y, self.total(x))
+
+
+def test_toolbox_layers_run_as_they_are(device):
+    model = prepared(WithToolbox(), device)
+    fused = sp.fuse(model)
+    report = fused.fusion_report()
+    assert [folded.conv for folded in report.folded] == ["down.2", "conv1", "pooled.0"]
+    assert [left.name for left in report.left] == ["onto", "bn2", "add", "relu"]
+    for rows in (60, 0):
+        assert_agree(fused, model, device, rows=rows)
 
 
 def test_shared_modules(device):
     first, second, norm = conv(), conv(), nn.BatchNorm1d(C)
     model = prepared(sp.SparseSequential(first, norm, first, nn.ReLU(), second, norm, first), device)
-    fused = fuse(model)
+    fused = sp.fuse(model)
     assert len(fused.fusion_report().folded) == 3
     assert_agree(fused, model, device)
 
 
 def test_residual_that_broadcasts(device):
     model = prepared(block_with(lambda self, x: F.relu(self.bn1(self.conv1(x).features) + x.features[:1])), device)
-    assert_agree(fuse(model), model, device)
+    assert_agree(sp.fuse(model), model, device)
 
 
 def test_sum_of_different_sites_is_still_refused(device):
-    fused = fuse(prepared(block_with(lambda self, a, b: self.conv1(a) + self.conv2(b)), device))
+    fused = sp.fuse(prepared(block_with(lambda self, a, b: self.conv1(a) + self.conv2(b)), device))
     assert fused.fusion_report().folded == [("conv1", None, True, False)]
     a, b = (sparse(random_sites(20, device=device, seed=seed), C, torch.float64) for seed in range(2))
     with pytest.raises(ValueError, match="needs the same sites"):
@@ -444,7 +473,7 @@ def test_1x_layers_with_one_key_keep_their_order():
     model.conv1.indice_key, model.shortcut[0].indice_key, model.shortcut[0].dilation = None, "a", 2
     prepared(model)
     with pytest.warns(UserWarning, match="runs on the stored rulebook"):
-        assert_agree(fuse(model), model, api=spconv)
+        assert_agree(sp.fuse(model), model, api=spconv)
 
 
 @pytest.mark.parametrize(
@@ -461,18 +490,18 @@ def test_1x_layers_with_one_key_keep_their_order():
 )
 def test_later_changes_take_effect(change):
     model = prepared(WithAssertion(True))
-    fused = fuse(model)
+    fused = sp.fuse(model)
     change(model), change(fused)
     assert_agree(fused, model)
 
 
 def test_other_arguments_run_the_forward_as_written():
     model = prepared(AroundASequence())
-    fused = fuse(model)
+    fused = sp.fuse(model)
     assert_agree(lambda x: fused(x, -1.0), lambda x: model(x, -1.0))
     assert_agree(lambda x: fused(x=x), model)
     flexible = block_with(lambda self, x: self.first_half(x) if isinstance(x, sp.SparseConvTensor) else -x)
-    assert fuse(flexible)(torch.ones(1)).item() == -1
+    assert sp.fuse(flexible)(torch.ones(1)).item() == -1
 
 
 def saved_and_loaded(model):
@@ -482,10 +511,10 @@ def saved_and_loaded(model):
     return torch.load(file, weights_only=False)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded, fuse])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded, sp.fuse])
 def test_copy_is_fused_and_has_its_own_weights(duplicate, device):
     model = prepared(sp.SparseSequential(Block(True), WithHelper()), device)
-    fused = fuse(model)
+    fused = sp.fuse(model)
     twin = duplicate(fused)
     fused[0].conv1.weight.zero_()
     assert not separate_steps(twin, scan(device))
@@ -493,7 +522,7 @@ def test_copy_is_fused_and_has_its_own_weights(duplicate, device):
 
 
 def test_saved_model_opens_in_a_new_process(tmp_path):
-    fused, x = fuse(prepared(sp.SparseSequential(conv(), nn.SyncBatchNorm(C), sp.SparseReLU()))), scan()
+    fused, x = sp.fuse(prepared(sp.SparseSequential(conv(), nn.SyncBatchNorm(C), sp.SparseReLU()))), scan()
     torch.save((fused, x, fused(x).features), tmp_path / "model.pt")
     code = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False); assert m(x).features.equal(y)"
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt"], check=True)
@@ -503,7 +532,7 @@ def test_saved_model_opens_in_a_new_process(tmp_path):
 def test_fused_model_moves_to_another_device_and_dtype(dtype, device):
     model = prepared(Block(True))
     x = scan(device, dtype=dtype)
-    actual = fuse(model).to(device, dtype)(x).features
+    actual = sp.fuse(model).to(device, dtype)(x).features
     exact = model.to(dtype).double()(x.to("cpu", torch.float64)).features
     # A few roundings of values as large as the largest, through two layers.
     torch.testing.assert_close(
@@ -516,13 +545,13 @@ def test_fused_model_moves_to_another_device_and_dtype(dtype, device):
 def test_autocast_gives_the_same_dtype(style, device):
     model, x = prepared(style(), device, torch.float32), scan(device, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16), torch.no_grad():
-        actual, expected = fuse(model)(x).features, model(x).features
+        actual, expected = sp.fuse(model)(x).features, model(x).features
     torch.testing.assert_close(actual, expected, rtol=0, atol=2**-4 * expected.max().item())
 
 
 def test_training_is_refused_and_input_gradients_are_right(device):
     model = prepared(Block(True), device)
-    fused, x = fuse(model), scan(device)
+    fused, x = sp.fuse(model), scan(device)
     with pytest.raises(RuntimeError, match="a fused model is for inference"):
         nn.Sequential(fused).train()
     assert not fused.eval()(x).features.requires_grad
@@ -532,13 +561,13 @@ def test_training_is_refused_and_input_gradients_are_right(device):
 
 def test_bare_layer_and_bad_argument():
     layer, x = prepared(conv()), scan()
-    assert_same(fuse(layer)(x), layer(x))
+    assert_same(sp.fuse(layer)(x), layer(x))
     with pytest.raises(TypeError, match=r"fuse takes a torch\.nn\.Module, got function"):
-        fuse(lambda x: x)
+        sp.fuse(lambda x: x)
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
 def test_fused_model_compiles_whole(device):
     torch.compiler.reset()
     model = prepared(sp.SparseSequential(Block(True), sp.SparseConv3d(C, C, 3, 2), nn.BatchNorm1d(C)), device)
-    assert_agree(torch.compile(fuse(model), fullgraph=True, backend="aot_eager"), model, device)
+    assert_agree(torch.compile(sp.fuse(model), fullgraph=True, backend="aot_eager"), model, device)

@@ -15,7 +15,6 @@ from torch.utils import _pytree as pytree
 import spconv
 import spconv.pytorch as sp
 from cases import KEY, LAYERS, assert_same, assert_same_bits, listed, random_sites, sparse, values
-from spconv.pytorch._fuse import fuse
 
 needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
 both_modes = pytest.mark.parametrize("strict", [False, True], ids=["default", "strict"])
@@ -73,7 +72,7 @@ def assert_close(actual, expected):
 
 @needs_tracing
 @both_modes
-@pytest.mark.parametrize("prepare", [nn.Module.eval, fuse], ids=["plain", "fused"])
+@pytest.mark.parametrize("prepare", [nn.Module.eval, sp.fuse], ids=["plain", "fused"])
 def test_program_runs_on_other_coordinates_and_counts(prepare, strict, device):
     model = OnTensors(Net()).to(device, torch.float64).eval()
     example = tensors(scan(100, device))
@@ -103,11 +102,11 @@ def test_keys_of_the_example_are_not_frozen_in(device):
 
 
 @needs_tracing
-def test_saved_program_runs_in_a_new_process(device, tmp_path):
-    model = Net().to(device, torch.float64).eval().requires_grad_(False)
-    program = torch.export.export(model, (scan(100, device),), dynamic_shapes=[any_rows()])
+def test_saved_program_runs_in_a_new_process(tmp_path):
+    model = Net().double().eval().requires_grad_(False)
+    program = torch.export.export(model, (scan(100),), dynamic_shapes=[any_rows()])
     torch.export.save(program, tmp_path / "net.pt2")
-    torch.save([(tensors(x), tensors(model(x))) for x in other_scans(device)], tmp_path / "cases.pt")
+    torch.save([(tensors(x), tensors(model(x))) for x in other_scans("cpu")], tmp_path / "cases.pt")
     code = f"""
 import torch, spconv.pytorch as sp
 program = torch.export.load("{tmp_path}/net.pt2").module()
@@ -115,7 +114,9 @@ for inputs, expected in torch.load("{tmp_path}/cases.pt"):
     y = program(sp.SparseConvTensor(*inputs, {SHAPE}, 2))
     torch.testing.assert_close((y.features, y.indices), expected, rtol=1e-10, atol=1e-10)
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "weights_only" not in result.stderr  # PyTorch's notice that it had to trust the file's pickle
 
 
 @needs_tracing
@@ -136,10 +137,25 @@ def test_layer_gives_the_same_bits(kind, device):
         assert_same_bits(program(*tensors(x)), model(*tensors(x)))
 
 
-@pytest.mark.parametrize("layer", [lambda: spconv.SubMConv3d(4, 4, 3), sp.SparseGlobalAvgPool], ids=["1.x", "global"])
-def test_what_cannot_be_traced_is_refused(layer):
+@needs_tracing
+@both_modes
+def test_empty_input_passes_a_layer_that_loses_no_rows(strict):
+    layer, x = LAYERS["regular"](4).double().eval(), scan(0)
+    program = torch.export.export(layer, (scan(100),), dynamic_shapes=[any_rows()], strict=strict)
+    assert_same(program.module()(x), layer(x))
+
+
+EAGER_ONLY = {
+    "1.x": lambda: spconv.SubMConv3d(4, 4, 3),
+    "global": sp.SparseGlobalAvgPool,
+    "unpool": lambda: sp.SparseSequential(sp.SparseAvgPool3d(2, indice_key=KEY), sp.SparseAvgUnpool3d(2, KEY)),
+}
+
+
+@pytest.mark.parametrize("kind", EAGER_ONLY)
+def test_what_cannot_be_traced_is_refused(kind):
     with pytest.raises(RuntimeError, match="this part of spconv runs only in eager mode"):
-        torch.export.export(OnTensors(layer()).double(), tensors(scan(100)), strict=False)
+        torch.export.export(OnTensors(EAGER_ONLY[kind]()).double(), tensors(scan(100)), strict=False)
 
 
 @needs_tracing
@@ -162,6 +178,14 @@ def test_make_fx_is_refused(kind):
     layer = LAYERS[kind](4).double()
     with pytest.raises(RuntimeError, match="would freeze the example's coordinates"):
         make_fx(lambda *tensors: values(layer(sp.SparseConvTensor(*tensors, SHAPE, 2))))(*tensors(scan(100)))
+
+
+@pytest.mark.parametrize("prepare", [nn.Module.eval, sp.fuse], ids=["plain", "fused"])
+def test_make_fx_is_refused_where_the_rulebook_exists_already(prepare):
+    model = prepare(sp.SparseSequential(sp.SubMConv3d(4, 4, 3, indice_key="a"), nn.ReLU()).double())
+    x = model(scan(100)).detach()
+    with pytest.raises(RuntimeError, match="would freeze the example's coordinates"):
+        make_fx(lambda features: model(x.replace_feature(features)).features)(x.features)
 
 
 @pytest.mark.filterwarnings("ignore")

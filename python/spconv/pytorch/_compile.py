@@ -41,6 +41,12 @@ def _sizes_may_depend_on_data() -> bool:
     return mode is not None and mode.shape_env is not None and mode.shape_env.allow_dynamic_output_shape_ops
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """PyTorch 2.11 takes `is_exporting()` for true wherever it traces the call, so this one is run instead."""
+    return torch.compiler.is_exporting()
+
+
 def can_trace() -> bool:
     """Whether this graph may hold sizes that depend on data, as with fullgraph=True.
 
@@ -51,8 +57,10 @@ def can_trace() -> bool:
 
 
 _REASON = (
-    "this part of spconv runs only in eager mode. The 2.x convolutions, windowed pools and dense() compile on PyTorch "
-    "2.11 and later; the 1.x layers, global pools, sparse_add and subclasses of SparseConvTensor do not"
+    "this part of spconv runs only in eager mode. The 2.x convolutions, max and average pools over windows, and "
+    "dense() enter a graph on PyTorch 2.11 and later. These do not: the 1.x layers, subclasses of SparseConvTensor, "
+    "global and sum pools, unpooling, SparseConvOnto, SparseInstanceNorm, RemoveDuplicate, sparse_add, union, prune, "
+    "split_batch, broadcast_add, broadcast_mul, and the functions between points and voxels"
 )
 
 
@@ -197,7 +205,7 @@ def _least_rows(layer: WindowedLayer, x: SparseConvTensor, window: Fields) -> in
     if layer.training:
         return 2  # a batch norm asks whether there is just one row
     # torch.compile gives an empty input a graph of its own, but an exported program has only the one.
-    has_rows = not torch.compiler.is_exporting() and statically_known_true(x.indices.shape[0] > 0)
+    has_rows = not _is_exporting() and statically_known_true(x.indices.shape[0] > 0)
     return 1 if has_rows and _reaches_every_site(x._shape, window) else 0
 
 

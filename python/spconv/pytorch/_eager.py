@@ -8,18 +8,18 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from spconv.pytorch.core import _tracing_error, _tracing_state
+from spconv.pytorch.core import _is_traced, _tracing_error, _tracing_state
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
 def eager_only(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """torch.compile runs the function between graphs, or refuses it with fullgraph=True. torch.jit.trace refuses it."""
+    """torch.compile runs the function between graphs, or refuses it with fullgraph=True. Other tracers refuse it."""
 
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         # Unless a frame has a tensor or names `torch`, the compiler passes it over and traces the functions below.
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or _is_traced():
             from spconv.pytorch import _compile
 
             return _compile.eagerly(partial(function, *args, **kwargs))

@@ -24,13 +24,21 @@ if TYPE_CHECKING:
 __all__ = ["ConvAlgo", "ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
 
 _tracing_state = torch._C._get_tracing_state
-_dispatch_mode = torch._C._get_dispatch_mode
+_dispatch_mode, _count_dispatch_modes = torch._C._get_dispatch_mode, torch._C._len_torch_dispatch_stack
 _FAKE, _MAKE_FX = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 def _is_traced() -> bool:
-    """True in code that torch.compile or torch.export is tracing. `is_compiling` is also true in other threads."""
-    return is_compiling() and (is_dynamo_compiling() or _dispatch_mode(_FAKE) is not None)
+    """True in code that torch.compile or torch.export is tracing. Refuses make_fx, which cannot see native calls."""
+    if is_dynamo_compiling():
+        return True
+    if not _count_dispatch_modes():  # every layer asks, and this is the quickest way to say no
+        return False
+    if is_compiling() and _dispatch_mode(_FAKE) is not None:  # the first is also true in other threads
+        return True
+    if _dispatch_mode(_MAKE_FX) is not None:
+        raise _tracing_error()
+    return False
 
 
 def _tracing_error() -> RuntimeError:
@@ -235,7 +243,7 @@ class SparseConvTensor:
     def select_by_index(self, valid_indices: Tensor) -> Self:
         """The rows that an index tensor or a mask picks. Rulebooks are left behind, since they describe other rows."""
         if isinstance(valid_indices, Tensor) and valid_indices.dtype in (torch.int32, torch.int64):
-            rows = len(self._features)
+            rows = self._features.shape[0]
             _check_range("a selected row", valid_indices.long(), -rows, rows)
         out = self.replace_feature(self._features[valid_indices])
         out.indices = self.indices[valid_indices]
@@ -280,8 +288,6 @@ class SparseConvTensor:
             from spconv.pytorch import _compile
 
             return _compile.eagerly(self._sites)
-        if _dispatch_mode(_MAKE_FX) is not None:
-            raise _tracing_error()
         coordinates = self._coordinates
         sites = coordinates.unedited_sites()
         if sites is None or sites.shape != self._shape or sites.batch_size != self.batch_size:
@@ -377,3 +383,5 @@ _pytree.register_pytree_node(
     from_dumpable_context=lambda grid: (tuple(grid[0]), grid[1]),
     flatten_with_keys_fn=_flatten_with_keys,
 )
+# They also hold their example, which torch.export.load reads with weights_only=True.
+torch.serialization.add_safe_globals([SparseConvTensor, Coordinates])

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.compiler import is_compiling
 
 from spconv.pytorch._fuse.folding import Folded, Left, fold
 from spconv.pytorch._fuse.layers import join, unfused_class
 from spconv.pytorch._fuse.recording import Kind, Recording, Unprovable, step
 from spconv.pytorch._fuse.sandbox import record
 from spconv.pytorch._norm import calls_may_be_skipped
-from spconv.pytorch.core import SparseConvTensor
+from spconv.pytorch.core import SparseConvTensor, _is_traced
 from spconv.pytorch.modules import is_sparse_conv
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -139,7 +138,7 @@ class _Fused(nn.Module):
 def _fused_class(unfused: type[nn.Module]) -> type[nn.Module]:
     @functools.wraps(unfused.forward)
     def forward(self: _Fused, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():  # a compiler does its own fusing
+        if not _is_traced():  # a compiler does its own fusing
             program = self._fused_program
             if program is not None and not kwargs and program.stands_for(self, args):
                 return program.run(*args)
