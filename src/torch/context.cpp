@@ -151,8 +151,8 @@ std::string dtype_name(const at::Tensor& tensor) {
 
 void check_has_memory(const at::Tensor& tensor) {
   TORCH_CHECK_TYPE(!tensor.unsafeGetTensorImpl()->is_python_dispatch(),
-                   "spconv was given a fake tensor, or a subclass that may have no memory of its own. To trace sparse "
-                   "layers use torch.compile with fullgraph=True, or torch.export with strict=True");
+                   "spconv was given a fake tensor, or a subclass that may have no memory of its own. Only "
+                   "convolutions, max and average pools and dense() can be traced, by torch.compile or torch.export");
 }
 
 at::Tensor packed(const at::Tensor& tensor) {

@@ -213,3 +213,14 @@ def test_keys_survive_a_pytree_while_the_indices_stay(device):
     assert pytree.tree_map(lambda leaf: leaf.flip(0), x).indice_dict == {}
     assert copy.deepcopy(pytree.tree_structure(x)) == pytree.tree_structure(x)
     assert pytree.tree_leaves(pytree.tree_map(len, x)) == [len(x.features)] * 2
+
+
+@needs_tracing
+@both_modes
+@pytest.mark.parametrize("table", [sp.JoinTable, sp.AddTable])
+def test_tables_join_branches(table, strict):
+    branches = sp.ConcatTable().add(sp.SubMConv3d(4, 4, 3)).add(sp.Identity())
+    model = sp.SparseSequential(sp.SparseConv3d(4, 4, 2, 2), branches, table()).double().eval()
+    program = torch.export.export(model, (scan(100),), dynamic_shapes=[any_rows()], strict=strict).module()
+    for x in other_scans("cpu"):
+        assert_same(program(x), model(x))

@@ -108,7 +108,9 @@ class Captured:
     def _keep(self, run: Run) -> None:
         self._structure = run.structure
         self._leaves = [
-            _Result(leaf._replace(sites=None), leaf.sites and leaf.sites.counter) if isinstance(leaf, Output) else leaf
+            _Result(leaf._replace(sites=None), leaf.sites.counter if leaf.sites else None)
+            if isinstance(leaf, Output)
+            else leaf
             for leaf in run.outputs
         ]
         run.release()

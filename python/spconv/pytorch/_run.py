@@ -243,7 +243,7 @@ class Run(TorchDispatchMode):
         return x
 
     def _voxelize(self, _: Any, layer: Voxelize, clouds: Any) -> SparseConvTensor:
-        if clouds is not self._trace.inputs:
+        if not isinstance(clouds, Clouds):
             raise self.refusal("a Voxelize on anything but the model's input")
         with _disable_current_modes():
             features, indices, count = layer._means(clouds.points, clouds.ends, self._trace.max_voxels)

@@ -21,7 +21,7 @@ class _RowTable(SparseModule):
         if not tensors:
             raise ValueError(f"{type(self).__name__} needs at least one tensor")
         _check_sparse(type(self).__name__, *tensors)
-        sizes = [(len(x.features), x.spatial_shape, x.batch_size) for x in tensors]
+        sizes = [(x.features.shape[0], x.spatial_shape, x.batch_size) for x in tensors]
         if any(size != sizes[0] for size in sizes):
             raise ValueError(
                 f"{type(self).__name__} works row by row, but (rows, spatial_shape, batch_size) differ: {sizes}. "
