@@ -6,7 +6,6 @@
 #include "cuda_entry.h"
 #include "dataflow.h"
 #include "require.h"
-#include "trial.h"
 
 namespace spconv {
 
@@ -60,7 +59,7 @@ int bundle_for(const Context& context, const Convolution& conv) {
       size_of(conv.dtype) == 2 && ungrouped_kernel(context, conv, widest, widest) != Kernel::kGatherScatter;
   const int bundle = std::max((tensor_cores ? 128 : 32) / widest, 1);
   if (chosen_kernel(context, conv) != Kernel::kDepthwise) return bundle;
-  if (conv.kernel == Kernel::kDepthwise || trial("SPCONV_DW_PAIRS", 0) != 0) return 0;
+  if (conv.kernel == Kernel::kDepthwise) return 0;
   // Several bundles must be copied out, which the depthwise kernel beats on groups of one channel.
   if (widest == 1) return tensor_cores && conv.groups <= bundle ? bundle : 0;
   return tensor_cores || !context.is_cuda() ? bundle : 0;

@@ -11,7 +11,6 @@
 #include "ptx/copy.cuh"
 #include "ptx/warp.cuh"
 #include "runtime/launch.h"
-#include "trial.h"
 
 namespace spconv::cuda {
 
@@ -96,7 +95,7 @@ __device__ __forceinline__ int rank_of(int length) {
 // in flight. Each slab has `slab_blocks` blocks.
 template <class T, class Stored, int kGroup, int kRows, int kBatch, int kBlocks>
 __global__ void __launch_bounds__(kThreads, kBlocks)
-    depthwise_kernel(const __grid_constant__ Depthwise problem, int slab_blocks, bool streams) {
+    depthwise_kernel(const __grid_constant__ Depthwise problem, int slab_blocks) {
   constexpr int N = kPackWidth<T>;
   constexpr int kPieces = N / kPackWidth<Stored>;  // of one pack's weights
   constexpr int kTapPieces = kGroup * kPieces * kSlabPacks;
@@ -183,12 +182,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
       if (ranked.row < rows) {
         const int64_t index = int64_t{ranked.row} * row_packs + (first_pack + pack);
         const auto result = bit_cast<uint4>(finish_pack<T>(problem, sums, affines[pack], index));
-        uint4* y = static_cast<uint4*>(problem.y) + index;
-        if (streams) {
-          __stcs(y, result);  // the first to leave L2, which x needs
-        } else {
-          *y = result;
-        }
+        __stcs(static_cast<uint4*>(problem.y) + index, result);  // the first to leave L2, which x needs
       }
     }
     __syncwarp();
@@ -196,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 }
 
 struct Variant {
-  void (*kernel)(Depthwise, int, bool) = nullptr;
+  void (*kernel)(Depthwise, int) = nullptr;
   int tile_rows = 0;
   int tap_bytes = 0;  // of a slab's weights
 };
@@ -210,16 +204,12 @@ Variant variant() {
 template <class T, int kGroup>
 Variant variant_for(bool few_taps) {
   if constexpr (kGroup == 1) {
+    if (!few_taps) return variant<T, T, 1, kFewRows, 8, 3>();
     if constexpr (std::is_same_v<T, Half>) {
-      const int tried = few_taps ? trial("SPCONV_DW_KERNEL", 0) : 0;
-      if (tried == 1) return variant<T, float, 1, 16, 8, 4>();
-      if (tried == 2) return variant<T, T, 1, 32, 8, 4>();
-      if (tried == 3) return variant<T, float, 1, 32, 8, 4>();
-      if (tried == 4) return variant<T, T, 1, 8, 8, 4>();
-      if (tried == 5) return variant<T, T, 1, 16, 4, 5>();
-      if (tried == 6) return variant<T, T, 1, 16, 8, 3>();
+      return variant<T, float, 1, 32, 8, 4>();
+    } else {
+      return variant<T, T, 1, 16, 8, 4>();
     }
-    return few_taps ? variant<T, T, 1, 16, 8, 4>() : variant<T, T, 1, kFewRows, 8, 3>();
   } else {
     return few_taps ? variant<T, T, kGroup, 16, 4, 3>() : Variant{};
   }
@@ -244,11 +234,9 @@ bool run_depthwise(const Context& context, const Depthwise& problem) {
   const int shared_bytes = problem.taps * chosen.tap_bytes + block_rows * round_up(problem.taps, 4) * 4;
   if (shared_bytes > device_of(context).shared_bytes - kStaticBytes) return false;
   const int resident = resident_blocks(context, reinterpret_cast<const void*>(chosen.kernel), kThreads, shared_bytes);
-  const auto slab_blocks =
-      static_cast<int>(std::min<int64_t>(problem.pitch / block_rows, resident * trial("SPCONV_DW_WAVES", 1)));
+  const auto slab_blocks = static_cast<int>(std::min<int64_t>(problem.pitch / block_rows, resident));
   const int slabs = ceil_div(problem.out_channels * size_of(problem.dtype), 16 * kSlabPacks);
-  launch(context, chosen.kernel, {int64_t{slabs} * slab_blocks, kThreads, shared_bytes}, problem, slab_blocks,
-         trial("SPCONV_DW_STREAMS", 1) != 0);
+  launch(context, chosen.kernel, {int64_t{slabs} * slab_blocks, kThreads, shared_bytes}, problem, slab_blocks);
   return true;
 }
 

@@ -9,7 +9,6 @@
 #include "dataflow.h"
 #include "portable/for_each.h"
 #include "portable/pair_lists.h"
-#include "trial.h"
 
 namespace spconv::detail {
 
@@ -124,7 +123,7 @@ void run(const Context& context, const Convolution& conv, const Product& product
                           group_in,
                           weight.out_channels / weight.groups};
   if constexpr (cuda::kBuilt) {
-    if (context.is_cuda() && trial("SPCONV_DW_PORTABLE", 0) == 0 && cuda::run_depthwise(context, problem)) return;
+    if (context.is_cuda() && cuda::run_depthwise(context, problem)) return;
   }
   const bool done = with_packed_groups<T>(problem, [&](auto group) {
     for_each_cell(context, table.pitch(), weight.out_channels / kPackWidth<T>,
@@ -238,7 +237,7 @@ struct AddFolds {
 template <class T, int N>
 void run(const Context& context, const Convolution& conv, const WeightProduct& product) {
   using W = Wide<T>;
-  const int kThreads = trial("SPCONV_DW_THREADS", 96 * 1024);  // about what a large GPU runs at once
+  constexpr int kThreads = 96 * 1024;  // about what a large GPU runs at once
   constexpr int kEntriesPerSplit = 256;
   const Table& table = conv.rulebook->table();
   const PairLists pairs(context, table, conv.inverse);
