@@ -108,14 +108,14 @@ class _UNet(sp.SparseModule):
         self.downs, self.ups, self.merges = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
 
     def forward(self, x: sp.SparseConvTensor) -> sp.SparseConvTensor:
-        x, skips = self.stem(x), []
+        y, skips = self.stem(x), []
         for down in self.downs:
-            skips.append(x.features)
-            x = down(x)
+            skips.append(y.features)
+            y = down(y)
         for up, merge in zip(self.ups, self.merges, strict=True):
-            x = up(x)
-            x = merge(x.replace_feature(torch.cat([x.features, skips.pop()], 1)))
-        return x  # type: ignore[no-any-return]
+            y = up(y)
+            y = merge(y.replace_feature(torch.cat([y.features, skips.pop()], 1)))
+        return x.replace_feature(y.features)  # without the keys, which the next U-Net would need for itself
 
 
 class MinkUNet(_UNet):

@@ -205,3 +205,11 @@ def test_checkpointing_each_stage_changes_no_bit(name, reentrant, autocast, devi
     assert_same_bits(*results)
     norms = [module for module in wrapped.merges.modules() if isinstance(module, nn.BatchNorm1d)]
     assert {int(norm.num_batches_tracked) for norm in norms} == {2}  # so they were recomputed
+
+
+def test_one_u_net_follows_another_and_leaves_the_callers_keys(device):
+    model, x = small("minkunet", device)
+    x = sp.SubMConv3d(3, 3, 5, indice_key="own").to(device, torch.float64)(x)
+    y = model(model(x))
+    assert list(y.indice_dict) == ["own"]
+    assert y.indice_dict["own"] is x.indice_dict["own"]

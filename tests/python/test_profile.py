@@ -11,6 +11,7 @@ import spconv
 import spconv.pytorch as sp
 from cases import KEY, LAYERS, assert_same_bits, outcome, random_sites, sparse
 from spconv._native import _C
+from spconv.pytorch import _onto
 
 DELAY_MS = 200
 
@@ -60,6 +61,18 @@ def test_sum_pools_and_unpools_have_rows(device):
     with sp.profile(model) as report:
         model(fresh(device))
     assert [row.kind for row in report.rows if row.conv_ms > 0] == [type(layer).__name__ for layer in model]
+
+
+def test_the_table_of_a_convolution_onto_sites_is_its_rulebook(device, monkeypatch):
+    layer, x = sp.SparseConvOnto3d(4, 8, 3, padding=1).to(device), fresh(device)
+    layer(x, x)
+    monkeypatch.setattr(_onto, "_table", delayed(_onto._table))
+    with sp.profile(layer) as report:
+        layer(x, x)
+    (row,) = report.rows
+    assert row.rulebook_ms > DELAY_MS * 0.9
+    assert (row.calls, row.voxels_out, len(row.kernels)) == (1, 100, 1)
+    assert "torch.mm" not in row.kernels
 
 
 def test_table(device):

@@ -297,3 +297,31 @@ def test_compiling_runs_it_in_eager_mode_or_refuses(name):
     torch.compiler.reset()
     with pytest.raises(torch._dynamo.exc.Unsupported):
         torch.compile(operation, backend="eager", fullgraph=True)(x)
+
+
+@pytest.mark.parametrize("channels", [(), (2, 2)])
+def test_features_without_one_channel_axis_are_refused(channels):
+    pooled = sp.SparseMaxPool3d(2, indice_key=KEY)(sparse(random_sites(50), 2))
+    x = pooled.replace_feature(torch.randn(len(pooled.features), *channels))
+    for operation in (
+        lambda x: utils.voxels_to_points(x, torch.zeros(1, 4)),
+        lambda x: sp.broadcast_add(x, torch.ones(x.batch_size, 1)),
+        lambda x: sp.union(x, x, concatenate=True),
+        lambda x: sp.functional.sparse_add(x, x),
+        sp.SparseSumPool3d(1),
+        sp.SparseGlobalSumPool(),
+        sp.SparseInstanceNorm(2),
+        sp.SparseMaxUnpool3d(2, KEY),
+        sp.SparseAvgUnpool3d(2, KEY),
+    ):
+        with pytest.raises(ValueError, match=r"must be \[rows, channels\]"):
+            operation(x)
+
+
+def test_instance_norm_resets_as_pytorchs_does():
+    norm, expected = sp.SparseInstanceNorm(3, affine=True), torch.nn.InstanceNorm1d(3, affine=True)
+    for parameter in norm.parameters():
+        parameter.data.normal_()
+    norm.reset_parameters()
+    assert norm.affine
+    assert_same_bits(list(norm.parameters()), list(expected.parameters()))

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from spconv._native import _C
-from spconv.pytorch import pool
+from spconv.pytorch import _onto, pool
 from spconv.pytorch._replace import replaced
 from spconv.pytorch._report import Report, Row
 from spconv.pytorch._unpool import _SparseAvgUnpool, _SparseMaxUnpool
@@ -74,10 +74,11 @@ class _Recorder:
 
     def entry_points(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
         yield SparseConvolution, "_forward", self._run_conv
-        for layer_type in _POOLS:
+        for layer_type in (*_POOLS, _onto._SparseConvOnto):
             yield layer_type, "forward", partial(self._run_layer, "conv_ms")
         yield ToDense, "forward", partial(self._run_layer, "dense_ms")
         yield SparseConvTensor, "dense", self._run_dense
+        yield _onto, "_table", self._build
         yield _C.Sites, "__init__", self._build
         yield _C.Rulebook, "__init__", self._build
         yield _C.RulebookBuilder, "__init__", self._start_ahead
@@ -131,6 +132,8 @@ class _Recorder:
         relu: bool,
         residual: Any = None,
     ) -> Any:
+        if isinstance(layer, _onto._SparseConvOnto):  # timed from its forward, which builds the table first
+            return run(layer, x, add_input, norm, relu, residual)
         out = self._run_layer("conv_ms", run, layer, x, add_input, norm, relu, residual)
         if (row := self._rows.get(self._names.get(id(layer), ""))) is not None:
             row.kernels = row.kernels or {"torch.mm"}

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from spconv.pytorch._eager import eager_only
 from spconv.pytorch._reduce import group_sizes, sum_rows, take_rows, widened
-from spconv.pytorch.core import SparseConvTensor, _check_sparse
+from spconv.pytorch.core import SparseConvTensor, _check_channels, _check_sparse
 from spconv.pytorch.modules import SparseModule
 
 
@@ -35,7 +35,7 @@ def split_batch(x: SparseConvTensor) -> list[SparseConvTensor]:
 
 
 def _for_each_row(taker: str, x: SparseConvTensor, vectors: Tensor) -> Tensor:
-    _check_sparse(taker, x)
+    _check_channels(taker, x)
     if not isinstance(vectors, Tensor):
         raise TypeError(f"{taker} takes the vectors as a plain tensor, got {type(vectors).__name__}")
     channels = x.features.shape[1]
@@ -78,15 +78,21 @@ class SparseInstanceNorm(SparseModule):
             raise ValueError(f"num_features must be positive and eps not negative, got {num_features} and {eps}")
         self.num_features = num_features
         self.eps = eps
+        self.affine = affine
         self.register_parameter("weight", nn.Parameter(torch.ones(num_features)) if affine else None)
         self.register_parameter("bias", nn.Parameter(torch.zeros(num_features)) if affine else None)
 
+    def reset_parameters(self) -> None:
+        if self.weight is not None and self.bias is not None:
+            nn.init.ones_(self.weight)
+            nn.init.zeros_(self.bias)
+
     def extra_repr(self) -> str:
-        return f"{self.num_features}, eps={self.eps}, affine={self.weight is not None}"
+        return f"{self.num_features}, eps={self.eps}, affine={self.affine}"
 
     @eager_only
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        _check_sparse("SparseInstanceNorm", input)
+        _check_channels("SparseInstanceNorm", input)
         features, weight, bias = input.features, self.weight, self.bias
         if features.shape[1] != self.num_features:
             raise ValueError(f"expected features [rows, {self.num_features}], got {list(features.shape)}")

@@ -63,6 +63,14 @@ def _check_sparse(taker: str, *values: object) -> None:
             raise TypeError(f"{taker} takes a SparseConvTensor, got {type(value).__name__}")
 
 
+def _check_channels(taker: str, *values: SparseConvTensor) -> None:
+    """`replace_feature` takes any tensor, so operations that work by channel must look."""
+    _check_sparse(taker, *values)
+    for x in values:
+        if x._features.dim() != 2:
+            raise ValueError(f"features must be [rows, channels] for {taker}, not {list(x._features.shape)}")
+
+
 def _integers(values: Iterable[Any]) -> list[int]:
     return [int(v) for v in (values.tolist() if isinstance(values, Tensor) else values)]
 
