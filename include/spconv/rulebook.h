@@ -128,7 +128,7 @@ class Rulebook {
 
   // Rows are inputs, sources are outputs. With submanifold duplicates there are twice as many sources: source
   // output_rows() + r stands for the sum of all the rows on the site whose first row is r.
-  const Table& reverse_table(const Context& context) const;
+  const Table& reverse_table(const Context& caller) const;
 
  private:
   int device_;
@@ -149,7 +149,7 @@ class RulebookBuilder {
                   const Capacity* capacity = nullptr);
 
   // Waits for their count, unless they have a capacity, and queues the table.
-  std::shared_ptr<Rulebook> finish(const Context& context) const;
+  std::shared_ptr<Rulebook> finish(const Context& caller) const;
 
  private:
   std::shared_ptr<const Sites> input_;

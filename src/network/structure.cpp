@@ -66,7 +66,7 @@ class Reader {
  private:
   // Returns its name.
   std::string read_capacity(const Field& field) {
-    const std::string name = field["name"].text();
+    std::string name = field["name"].text();
     int64_t rows = field["capacity"].integer(1, kMaxRows);
     if (const auto given = overrides_.find(name); given != overrides_.end()) rows = given->second;
     require(rows >= 1 && rows <= kMaxRows, "the capacity of ", name, " is ", rows, "; it must be from 1 to ", kMaxRows);
