@@ -14,7 +14,7 @@ from spconv.pytorch._lookup import find_rows
 from spconv.pytorch._reduce import check_reduction, reduce_rows, sum_rows
 from spconv.pytorch._sites import SiteSet, check_rows
 from spconv.pytorch._window import Size, expand_nd
-from spconv.pytorch.core import SparseConvTensor, _check_channels, _check_sparse
+from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse
 
 
 def _on_level(x: SparseConvTensor, positions: Tensor, stride: Size) -> tuple[SiteSet, Tensor, Tensor]:
@@ -71,7 +71,7 @@ def voxels_to_points(
             sites around it, and is differentiable in `positions` too.
         normalize: Scales the weights of a point's active sites so that they sum to 1.
     """
-    _check_channels("voxels_to_points", x)
+    _check_features("voxels_to_points", x)
     if mode not in ("nearest", "trilinear"):
         raise ValueError(f"mode must be nearest or trilinear, got {mode!r}")
     sites, samples, places = _on_level(x, positions, stride)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from spconv.pytorch._eager import eager_only
 from spconv.pytorch._reduce import group_sizes, sum_rows, take_rows, widened
-from spconv.pytorch.core import SparseConvTensor, _check_channels, _check_sparse
+from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse
 from spconv.pytorch.modules import SparseModule
 
 
@@ -35,7 +35,7 @@ def split_batch(x: SparseConvTensor) -> list[SparseConvTensor]:
 
 
 def _for_each_row(taker: str, x: SparseConvTensor, vectors: Tensor) -> Tensor:
-    _check_channels(taker, x)
+    _check_features(taker, x)
     if not isinstance(vectors, Tensor):
         raise TypeError(f"{taker} takes the vectors as a plain tensor, got {type(vectors).__name__}")
     channels = x.features.shape[1]
@@ -78,9 +78,13 @@ class SparseInstanceNorm(SparseModule):
             raise ValueError(f"num_features must be positive and eps not negative, got {num_features} and {eps}")
         self.num_features = num_features
         self.eps = eps
-        self.affine = affine
-        self.register_parameter("weight", nn.Parameter(torch.ones(num_features)) if affine else None)
-        self.register_parameter("bias", nn.Parameter(torch.zeros(num_features)) if affine else None)
+        for parameter in "weight", "bias":
+            self.register_parameter(parameter, nn.Parameter(torch.empty(num_features)) if affine else None)
+        self.reset_parameters()
+
+    @property
+    def affine(self) -> bool:
+        return self.weight is not None
 
     def reset_parameters(self) -> None:
         if self.weight is not None and self.bias is not None:
@@ -92,7 +96,7 @@ class SparseInstanceNorm(SparseModule):
 
     @eager_only
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        _check_channels("SparseInstanceNorm", input)
+        _check_features("SparseInstanceNorm", input)
         features, weight, bias = input.features, self.weight, self.bias
         if features.shape[1] != self.num_features:
             raise ValueError(f"expected features [rows, {self.num_features}], got {list(features.shape)}")

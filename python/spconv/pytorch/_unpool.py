@@ -13,7 +13,7 @@ from spconv.pytorch._layer import WindowedLayer
 from spconv.pytorch._lookup import pairs_by_window
 from spconv.pytorch._reduce import first_maxima, sum_rows, take_rows, widened
 from spconv.pytorch._window import Size
-from spconv.pytorch.core import SparseConvTensor, _check_channels
+from spconv.pytorch.core import SparseConvTensor, _check_features
 
 
 class _Unpool(WindowedLayer):
@@ -48,7 +48,7 @@ class _SparseMaxUnpool(_Unpool):
 
     @eager_only
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        _check_channels(type(self).__name__, input)
+        _check_features(type(self).__name__, input)
         out, rulebook = self._route(input, self._plan_for(input))
         features, pooled = input._features, input.indice_dict[self.indice_key]._pooled_features()
         if pooled is None:

@@ -63,7 +63,7 @@ def _check_sparse(taker: str, *values: object) -> None:
             raise TypeError(f"{taker} takes a SparseConvTensor, got {type(value).__name__}")
 
 
-def _check_channels(taker: str, *values: SparseConvTensor) -> None:
+def _check_features(taker: str, *values: SparseConvTensor) -> None:
     """`replace_feature` takes any tensor, so operations that work by channel must look."""
     _check_sparse(taker, *values)
     for x in values:

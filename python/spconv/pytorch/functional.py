@@ -9,7 +9,7 @@ from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
 from spconv.pytorch._pairs import rulebook_of
-from spconv.pytorch.core import SparseConvTensor, _check_channels, _tracing_error, _tracing_state
+from spconv.pytorch.core import SparseConvTensor, _check_features, _tracing_error, _tracing_state
 
 __all__ = [
     "indice_conv",
@@ -80,7 +80,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """
     if not tens:
         raise ValueError("sparse_add needs at least one tensor")
-    _check_channels("sparse_add", *tens)
+    _check_features("sparse_add", *tens)
     if _tracing_state():
         raise _tracing_error()
     kinds = [(x.spatial_shape, x.batch_size, x.features.shape[1], str(x.features.device)) for x in tens]

@@ -16,7 +16,7 @@ from spconv.pytorch._layer import Plan, WindowedLayer
 from spconv.pytorch._lookup import pairs_by_window
 from spconv.pytorch._reduce import sum_rows, widened
 from spconv.pytorch._window import Size
-from spconv.pytorch.core import SparseConvTensor, _check_channels, _check_sparse, _is_traced
+from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse, _is_traced
 from spconv.pytorch.modules import SparseModule
 
 
@@ -97,7 +97,7 @@ class _SparseSumPool(_LinearPool):
 
     @eager_only
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        _check_channels(type(self).__name__, input)
+        _check_features(type(self).__name__, input)
         out, rulebook = self._route(input, self._plan_for(input))
         windows, rows = pairs_by_window(rulebook)
         out._features = sum_rows(input._features, rows, windows, rulebook.output_rows, ascending=True)
@@ -138,7 +138,7 @@ class SparseGlobalSumPool(SparseModule):
 
     @eager_only
     def forward(self, input: SparseConvTensor) -> Tensor:
-        _check_channels("global pooling", input)
+        _check_features("global pooling", input)
         rows, indices = input._sites()[1].distinct()
         features = input._features
         if torch.is_autocast_enabled(features.device.type):

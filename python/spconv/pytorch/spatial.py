@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch._eager import eager_only
-from spconv.pytorch.core import SparseConvTensor, _check_channels, _check_sparse, _tracing_error, _tracing_state
+from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse, _tracing_error, _tracing_state
 from spconv.pytorch.functional import sparse_add
 from spconv.pytorch.modules import SparseModule
 
@@ -44,7 +44,7 @@ def union(*tensors: SparseConvTensor, concatenate: bool = False) -> SparseConvTe
     Features are added, as by `functional.sparse_add`, or with `concatenate` put side by side. A tensor gives 0 on the
     sites that it lacks.
     """
-    _check_channels("union", *tensors)
+    _check_features("union", *tensors)
     if not concatenate:
         return sparse_add(*tensors)
     widths = [x.features.shape[1] for x in tensors]
