@@ -28,12 +28,6 @@ void validate(const Context& context, const Convolution& conv) {
           "the weight must have the features' dtype, or be fp32 beside 16-bit features");
 }
 
-void require_aligned(std::initializer_list<const void*> arrays) {
-  for (const void* array : arrays) {
-    require(reinterpret_cast<uintptr_t>(array) % 16 == 0, "a convolution's arrays must be aligned to 16 bytes");
-  }
-}
-
 Kernel ungrouped_kernel([[maybe_unused]] const Context& context, [[maybe_unused]] const Convolution& conv,
                         [[maybe_unused]] int in_channels, [[maybe_unused]] int out_channels) {
   if constexpr (cuda::kBuilt) {
@@ -68,7 +62,6 @@ int bundle_for(const Context& context, const Convolution& conv) {
 // Runs from the rulebook's inputs to its outputs, or back.
 void run(const Context& context, const Convolution& conv, bool reversed, const void* x, Weight weight, void* y,
          const Epilogue& epilogue) {
-  require_aligned({x, weight.data, y, epilogue.residual});
   const Rulebook& rulebook = *conv.rulebook;
   if ((reversed ? rulebook.input_rows() : rulebook.output_rows()) == 0) return;
   weight.mirrored = reversed && rulebook.is_symmetric();
@@ -99,6 +92,10 @@ void detail::multiply(const Context& context, const Convolution& conv, const Pro
 void convolve(const Context& context, const Convolution& conv, const void* x, const void* weight, void* y,
               const Epilogue& epilogue) {
   validate(context, conv);
+  require_aligned_array("x", x, conv.x_rows());
+  require_aligned_array("weight", weight, 1);
+  require_aligned_array("y", y, conv.y_rows());
+  require_aligned_array("residual", epilogue.residual, 0);
   run(context, conv, conv.inverse, x,
       {weight, conv.weight_dtype, conv.out_channels, conv.rulebook->taps(), conv.in_channels, conv.weight_is_transposed,
        false, conv.groups},
@@ -108,6 +105,9 @@ void convolve(const Context& context, const Convolution& conv, const void* x, co
 void input_gradient(const Context& context, const Convolution& conv, const void* y_grad, const void* weight,
                     void* x_grad) {
   validate(context, conv);
+  require_aligned_array("y_grad", y_grad, conv.y_rows());
+  require_aligned_array("weight", weight, 1);
+  require_aligned_array("x_grad", x_grad, conv.x_rows());
   run(context, conv, !conv.inverse, y_grad,
       {weight, conv.weight_dtype, conv.in_channels, conv.rulebook->taps(), conv.out_channels,
        !conv.weight_is_transposed, false, conv.groups},
@@ -117,7 +117,9 @@ void input_gradient(const Context& context, const Convolution& conv, const void*
 void weight_gradient(const Context& context, const Convolution& conv, const void* x, const void* y_grad,
                      void* weight_grad) {
   validate(context, conv);
-  require_aligned({x, y_grad, weight_grad});
+  require_aligned_array("x", x, conv.x_rows());
+  require_aligned_array("y_grad", y_grad, conv.y_rows());
+  require_aligned_array("weight_grad", weight_grad, 1);
   if (conv.weight_is_transposed) {
     Convolution adjoint = conv;
     std::swap(adjoint.in_channels, adjoint.out_channels);

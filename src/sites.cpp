@@ -62,6 +62,7 @@ int64_t rows_of(const Capacity& capacity) {
 Sites::Sites(const Context& context, const void* indices, IndexType type, int64_t rows, Grid grid)
     : grid_(std::move(grid)), rows_(rows), device_(context.device()) {
   require(rows >= 0 && rows <= kMaxRows, "there are ", rows, " rows; the limit is ", kMaxRows);
+  require_array("indices", indices, rows);
   take(context, indices, type, nullptr, nullptr);
 }
 

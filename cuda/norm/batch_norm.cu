@@ -317,6 +317,8 @@ void batch_norm(const Context& context, const BatchNorm& norm, const RunningStat
   detail::require((running.mean == nullptr) == (running.variance == nullptr) &&
                       (norm.use_batch_statistics || running.mean != nullptr),
                   "batch_norm needs both running statistics, or with batch statistics neither");
+  detail::require_aligned_array("x", x, norm.rows);
+  detail::require_aligned_array("y", y, norm.rows);
   cuda::norm::with_pack(context, norm, [&](auto pack, const cuda::norm::Tiling& tiling) {
     cuda::norm::forward(pack, context, tiling, norm, running, x, y, saved);
   });
@@ -324,6 +326,10 @@ void batch_norm(const Context& context, const BatchNorm& norm, const RunningStat
 
 void batch_norm_gradient(const Context& context, const BatchNorm& norm, const float* saved, const void* x,
                          const void* y_grad, void* x_grad, void* scale_grad, void* shift_grad) {
+  detail::require_array("saved", saved, norm.channels);
+  detail::require_aligned_array("x", x, norm.rows);
+  detail::require_aligned_array("y_grad", y_grad, norm.rows);
+  detail::require_aligned_array("x_grad", x_grad, 0);
   cuda::norm::with_pack(context, norm, [&](auto pack, const cuda::norm::Tiling& tiling) {
     cuda::norm::backward(pack, context, tiling, norm, saved, x, y_grad, x_grad, scale_grad, shift_grad);
   });

@@ -52,7 +52,8 @@ class Voxelization {
   Buffer<int32_t> opened_;  // for each point, how many voxels it and the points before it have opened
 };
 
-// A batch of clouds, one after another, as the input of a network: the mean of each voxel's first points.
+// A batch of clouds, one after another, as the input of a network: the mean of each voxel's first points. The host
+// cannot see `ends`: one that descends leaves its cloud empty, and one past points.rows counts as points.rows.
 struct VoxelMeans {
   Points points;                  // `rows` is a capacity
   const int32_t* ends = nullptr;  // [batch_size], on the device: where each cloud ends; ascending, up to points.rows

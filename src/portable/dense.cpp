@@ -146,12 +146,13 @@ void with_channel_pack(const Dense& dense, Body&& body) {
   }
 }
 
-const Sites& checked_sites(const Context& context, const Dense& dense) {
+const Sites& checked_sites(const Context& context, const Dense& dense, const void* features) {
   require(dense.sites != nullptr, "a dense array needs sites");
   require(dense.sites->device() == context.device(), "the sites are on another device than the context");
   require(dense.channels >= 0, "the channel count must not be negative, but is ", dense.channels);
   const int bytes = dense.element_bytes;
   require(bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8, "elements must have 1, 2, 4 or 8 bytes, not ", bytes);
+  require_aligned_array("features", features, dense.sites->rows() * dense.channels);
   dense.sites->validate();
   return *dense.sites;
 }
@@ -175,7 +176,8 @@ void write(const Context& context, const Dense& dense, const T* features, T* arr
 }  // namespace detail
 
 void to_dense(const Context& context, const Dense& dense, const void* features, void* array) {
-  const Sites& sites = detail::checked_sites(context, dense);
+  const Sites& sites = detail::checked_sites(context, dense, features);
+  detail::require_aligned_array("array", array, dense.channels);
   if (sites.rows() == 0) {
     const int64_t elements = sites.grid().batch_size * sites.grid().volume() * dense.channels;
     return detail::fill_bytes(context, array, 0, elements * dense.element_bytes);
@@ -188,7 +190,8 @@ void to_dense(const Context& context, const Dense& dense, const void* features, 
 
 void from_dense(const Context& context, const Dense& dense, const void* array, const std::vector<int64_t>& strides,
                 void* features) {
-  const Sites& sites = detail::checked_sites(context, dense);
+  const Sites& sites = detail::checked_sites(context, dense, features);
+  detail::require_array("array", array, sites.rows() * dense.channels);
   const int ndim = sites.grid().ndim();
   detail::require(static_cast<int>(strides.size()) == ndim + 2, "expected ", ndim + 2, " strides, got ",
                   strides.size());

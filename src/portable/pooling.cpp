@@ -155,12 +155,18 @@ void gather(const Context& context, const Pooling& pooling, const Table& table, 
   });
 }
 
-const Rulebook& checked_rulebook(const Context& context, const Pooling& pooling) {
+using Arrays = std::initializer_list<std::pair<const char*, const void*>>;
+
+const Rulebook& checked_rulebook(const Context& context, const Pooling& pooling, Arrays like_x, Arrays like_y) {
   require(pooling.rulebook != nullptr, "pooling needs a rulebook");
   require(pooling.rulebook->device() == context.device(), "the rulebook is on another device than the context");
   require(pooling.channels >= 0, "the channel count must not be negative, but is ", pooling.channels);
   require(!pooling.rulebook->submanifold().first_row, "submanifold pooling does not accept duplicate coordinates");
-  return *pooling.rulebook;
+  const Rulebook& rulebook = *pooling.rulebook;
+  for (const auto& [name, array] : like_x) require_aligned_array(name, array, rulebook.input_rows() * pooling.channels);
+  for (const auto& [name, array] : like_y)
+    require_aligned_array(name, array, rulebook.output_rows() * pooling.channels);
+  return rulebook;
 }
 
 }  // namespace
@@ -169,27 +175,31 @@ const Rulebook& checked_rulebook(const Context& context, const Pooling& pooling)
 using namespace detail;  // NOLINT(google-build-using-namespace)
 
 void max_pool(const Context& context, const Pooling& pooling, const void* x, void* y, bool floor_at_zero) {
-  gather<Maximum>(context, pooling, checked_rulebook(context, pooling).table(), floor_at_zero, In{x}, Out{y});
+  const Table& table = checked_rulebook(context, pooling, {{"x", x}}, {{"y", y}}).table();
+  gather<Maximum>(context, pooling, table, floor_at_zero, In{x}, Out{y});
 }
 
 void max_pool_gradient(const Context& context, const Pooling& pooling, const void* x, const void* y, const void* y_grad,
                        void* x_grad) {
-  const Table& reverse = checked_rulebook(context, pooling).reverse_table(context);
-  gather<SumOfMatches>(context, pooling, reverse, In{x}, In{y}, In{y_grad}, Out{x_grad});
+  const Rulebook& rulebook =
+      checked_rulebook(context, pooling, {{"x", x}, {"x_grad", x_grad}}, {{"y", y}, {"y_grad", y_grad}});
+  gather<SumOfMatches>(context, pooling, rulebook.reverse_table(context), In{x}, In{y}, In{y_grad}, Out{x_grad});
 }
 
 void max_pool_tangent(const Context& context, const Pooling& pooling, const void* x, const void* y,
                       const void* x_tangent, void* y_tangent) {
-  const Table& table = checked_rulebook(context, pooling).table();
-  gather<SumOfMatches>(context, pooling, table, In{y}, In{x}, In{x_tangent}, Out{y_tangent});
+  const Rulebook& rulebook =
+      checked_rulebook(context, pooling, {{"x", x}, {"x_tangent", x_tangent}}, {{"y", y}, {"y_tangent", y_tangent}});
+  gather<SumOfMatches>(context, pooling, rulebook.table(), In{y}, In{x}, In{x_tangent}, Out{y_tangent});
 }
 
 void average_pool(const Context& context, const Pooling& pooling, const void* x, void* y) {
-  gather<Average>(context, pooling, checked_rulebook(context, pooling).table(), nullptr, In{x}, Out{y});
+  const Table& table = checked_rulebook(context, pooling, {{"x", x}}, {{"y", y}}).table();
+  gather<Average>(context, pooling, table, nullptr, In{x}, Out{y});
 }
 
 void average_pool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad) {
-  const Rulebook& rulebook = checked_rulebook(context, pooling);
+  const Rulebook& rulebook = checked_rulebook(context, pooling, {{"x_grad", x_grad}}, {{"y_grad", y_grad}});
   const Buffer<int32_t> counts(context, rulebook.output_rows());
   for_each(context, rulebook.output_rows(), CountSources{Windows(context, rulebook.table()), counts.on(context)});
   gather<Average>(context, pooling, rulebook.reverse_table(context), counts.on(context), In{y_grad}, Out{x_grad});

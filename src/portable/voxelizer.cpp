@@ -201,6 +201,7 @@ void group_points(const Context& context, const VoxelGrid& grid, const Cells& ce
   require(points.columns >= cells.ndim, "points need at least ", cells.ndim, " columns, but have ", points.columns);
   require(points.rows >= 0 && points.rows <= kMaxRows, "at most ", kMaxRows, " points are supported, not ",
           points.rows);
+  require_array("points", points.data, points.rows);
   if (points.rows == 0) return;
 
   keys = Buffer<uint64_t>(context, points.rows);
@@ -257,6 +258,9 @@ Voxelization::Voxelization(const Context& context, const VoxelGrid& grid, const 
 
 void Voxelization::write(const Context& context, const Output& output) const {
   require(output.max_points >= 1, "a voxel must have room for at least one point, not ", output.max_points);
+  detail::require_array("voxels", output.voxels, voxels_);
+  detail::require_array("coordinates", output.coordinates, voxels_);
+  detail::require_array("counts", output.counts, voxels_);
   if (points_.rows == 0) return;
   const Buffer<int32_t> heads(context, voxels_);
   const detail::Runs runs{detail::Cells(shape_), keys_.on(context), order_.on(context), points_.rows};
@@ -281,6 +285,8 @@ void voxel_means(const Context& context, const VoxelGrid& grid, const VoxelMeans
   require(means.ends != nullptr && count != nullptr, "voxel means need the ends of the clouds, and room for a count");
   require(means.max_points >= 0, "max_points must not be negative, but is ", means.max_points);
   require(means.capacity >= 0, "the capacity must not be negative, but is ", means.capacity);
+  detail::require_array("features", features, means.capacity);
+  detail::require_array("indices", indices, means.capacity);
   const Points& points = means.points;
   const detail::Cells cells(shape, means.batch_size);
   Buffer<uint64_t> keys;
