@@ -37,6 +37,6 @@ void gemm(const Context& context, const Gemm& gemm, bool allow_tf32);
 
 Table::Pairs make_pairs(const Context& context, const Table& table);
 Table::Sorted make_sorted(const Context& context, const Table& table);
-Buffer<int32_t> restore_entries(const Context& context, const Table& table, const Table::Sorted& sorted);
+Buffer<int32_t> restore_entries(const Context& context, const Table& table, const Table::Sorted& sorted, int taps);
 
 }  // namespace spconv::cuda

@@ -37,10 +37,10 @@ const int32_t* Table::entries(const Context& context) const {
   return entries_.on(context);
 }
 
-Buffer<int32_t> Table::entries_for_now([[maybe_unused]] const Context& context) const {
+Buffer<int32_t> Table::entries_for_now([[maybe_unused]] const Context& context, [[maybe_unused]] int taps) const {
   const std::lock_guard lock(mutex_);
   if constexpr (cuda::kBuilt) {
-    if (!entries_ && sorted_.order) return cuda::restore_entries(context.for_sites(), *this, sorted_);
+    if (!entries_ && sorted_.order) return cuda::restore_entries(context.for_sites(), *this, sorted_, taps);
   }
   return entries_;
 }
@@ -62,14 +62,16 @@ const std::vector<int32_t>& Table::host_pair_counts(const Context& context) cons
   return host_pair_counts_;
 }
 
-const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context& context, double saving) const {
+const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context& context, double saving,
+                                                 double uses) const {
   const std::lock_guard lock(mutex_);
   if (sorted_.order) return &sorted_;
   if constexpr (cuda::kBuilt) {
     const int passes = (std::min(taps_, 32) + 8) / 9;
     const double cost = 14 + 8 * passes + static_cast<double>(rows_) * (4 + taps_) * 4e-6;
+    const double gain = forgone_ + uses * saving;
     forgone_ += saving;
-    if (context.is_cuda() && rows_ > 0 && !tried_sorting_ && forgone_ > cost) {
+    if (context.is_cuda() && rows_ > 0 && !tried_sorting_ && gain > cost) {
       tried_sorting_ = true;  // should memory run out, a retry does without
       sorted_ = cuda::make_sorted(context.for_sites(), *this);
       if (!keeps_entries_) entries_ = {};

@@ -53,6 +53,9 @@ void run_narrow(const Context& context, const GatherGemm& problem, Math math, in
 void run_mma(const Context& context, const GatherGemm& problem, Math math, int columns);
 void run_wgmma(const Context& context, const GatherGemm& problem, Math math, Tile tile);
 
+// A copy of `count` floats, a multiple of four. In TF32, run_wgmma needs x and the weight so rounded.
+Buffer<std::byte> rounded_to_tf32(const Context& context, const void* values, int64_t count);
+
 // For each tap, the sum over its pairs of y_grad[y_rows[i]]^T x[x_rows[i]]: the weight gradient. The pairs are dealt
 // out to `splits` blocks, each of which serves one tap; their partial sums are then added in a fixed order.
 struct PairGemm {

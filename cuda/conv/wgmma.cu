@@ -1,6 +1,6 @@
-// The Hopper kernel for wide 16-bit layers: persistent and warp-specialised.
+// The Hopper kernel for wide layers in 16 bits or TF32: persistent and warp-specialised.
 //
-// A stage is 64 channels of one tap: rows of x by zero-filling asynchronous copies, since the tensor copy engine cannot
+// A stage is 128 bytes of one tap: rows of x by zero-filling asynchronous copies, since the tensor copy engine cannot
 // gather, and the weights through that engine. Each consumer takes half of the tile's rows, and skips the taps that
 // its half lacks. Gathering runs on into the next tile while they store.
 #include <cuda.h>
@@ -22,6 +22,13 @@ using detail::ceil_div;
 namespace {
 template <int kRows, int kColumns>
 using PipelineFor = Pipeline<(kRows + kColumns) * kPanelRowBytes, kRows * sizeof(int32_t)>;
+
+template <class T>
+constexpr int kStageChannels = kPanelRowBytes / sizeof(T);
+
+// Those that one instruction reads.
+template <class T>
+constexpr int kStepChannels = kStageChannels<T> / 4;
 
 struct RowTile {
   int first_position;
@@ -58,11 +65,13 @@ __device__ __forceinline__ void for_each_tile(const GatherGemm& problem, int row
   }
 }
 
-template <int kRows, class Pipe>
+template <class T, int kRows, class Pipe>
 __device__ __forceinline__ void gather_tile(const GatherGemm& problem, const RowTile& tile, Pipe& pipe) {
+  constexpr int kBytes = sizeof(T);
   constexpr int kOwnRows = kRows * 8 / kWarpgroup;
   const int thread = threadIdx.x % kWarpgroup;
   const int piece = thread % 8;
+  const int own_channel = 16 / kBytes * piece;
   const int own_row = thread / 8 * kOwnRows;
   const uint32_t needed = tile.mask_of(thread / (kWarpgroup / kConsumers));
   for (TapWalk taps(tile.mask()); taps.next(problem);) {
@@ -71,16 +80,16 @@ __device__ __forceinline__ void gather_tile(const GatherGemm& problem, const Row
 #pragma unroll
     for (int i = 0; i < kOwnRows; i += 4) load_shared(sources + i, slot + 4 * (own_row + i));
 #pragma unroll 1
-    for (int channel = 8 * piece; channel - 8 * piece < problem.in_channels; channel += kPanelWidth) {
+    for (int channel = own_channel; channel - own_channel < problem.in_channels; channel += kStageChannels<T>) {
       const uint32_t first = pipe.stages.acquire() + panel_offset(own_row, piece);
-      // The last instruction reads 16 channels, so a piece that only completes those is zero-filled.
-      if (taps.is_in(needed) && (channel & -16) < problem.in_channels) {
-        const void* x = static_cast<const uint16_t*>(problem.x) + channel;
+      // The last instruction reads two pieces, so one that only completes those is zero-filled.
+      if (taps.is_in(needed) && (channel & -kStepChannels<T>) < problem.in_channels) {
+        const void* x = static_cast<const T*>(problem.x) + channel;
         const int lowest = channel < problem.in_channels ? 0 : INT_MAX;
 #pragma unroll
         for (int i = 0; i < kOwnRows; ++i) {
-          copy_async((first ^ (i % 8 * 16)) + i * kPanelRowBytes, row_address(x, sources[i], 2 * problem.in_channels),
-                     sources[i] >= lowest);
+          copy_async((first ^ (i % 8 * 16)) + i * kPanelRowBytes,
+                     row_address(x, sources[i], kBytes * problem.in_channels), sources[i] >= lowest);
         }
       }
       pipe.stages.publish_copies();
@@ -108,7 +117,7 @@ __device__ __forceinline__ void consume_tile(const GatherGemm& problem, const Ro
   const uint32_t own_mask = uniform(tile.mask_of(half));
   for (TapWalk taps(uniform(tile.mask())); taps.next(problem);) {
 #pragma unroll 1
-    for (int left = problem.in_channels; left > 0; left -= kPanelWidth) {
+    for (int left = problem.in_channels; left > 0; left -= kStageChannels<T>) {
       const uint32_t stage = stages.receive();
       fence_async_proxy();
       const uint64_t x = describe_panel(stage + first_row * kPanelRowBytes);
@@ -126,11 +135,11 @@ __device__ __forceinline__ void consume_tile(const GatherGemm& problem, const Ro
       };
       if (!taps.is_in(own_mask)) {
         wait_for_wgmmas<0>();
-      } else if (left > 48) {
+      } else if (left > 3 * kStepChannels<T>) {
         multiply(std::integral_constant<int, 4>{});
-      } else if (left > 32) {
+      } else if (left > 2 * kStepChannels<T>) {
         multiply(std::integral_constant<int, 3>{});
-      } else if (left > 16) {
+      } else if (left > kStepChannels<T>) {
         multiply(std::integral_constant<int, 2>{});
       } else {
         multiply(std::integral_constant<int, 1>{});
@@ -164,7 +173,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
     each_tile(
         [&](const RowTile& tile) { consume_tile<T, kRows>(problem, tile, half, first_column, affines, pipe.stages); });
   };
-  const auto gather = [&] { each_tile([&](const RowTile& tile) { gather_tile<kRows>(problem, tile, pipe); }); };
+  const auto gather = [&] { each_tile([&](const RowTile& tile) { gather_tile<T, kRows>(problem, tile, pipe); }); };
   const auto feed = [&](int warp) {
     if (warp > 1) return;
     each_tile([&](const RowTile& tile) {
@@ -177,7 +186,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
           continue;
         }
 #pragma unroll 1
-        for (int channel = 0; channel < problem.in_channels; channel += kPanelWidth) {
+        for (int channel = 0; channel < problem.in_channels; channel += kStageChannels<T>) {
           const uint32_t target = pipe.stages.acquire() + kRows * kPanelRowBytes;
           pipe.stages.publish_bulk(kColumns * kPanelRowBytes, [&](uint32_t barrier) {
             copy_box(target, &weights, channel, taps.tap(), first_column, barrier);
@@ -205,16 +214,18 @@ decltype(&cuTensorMapEncodeTiled) tensor_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+template <class T>
 CUtensorMap map_weights(const Context& context, const GatherGemm& problem, int columns) {
+  constexpr auto kType = sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto size = [](int value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t sizes[] = {size(problem.in_channels), size(problem.taps), size(problem.out_channels)};
-  const cuuint64_t strides[] = {2 * sizes[0], 2 * sizes[0] * sizes[1]};
-  const cuuint32_t box[] = {kPanelWidth, 1, static_cast<cuuint32_t>(columns)};
+  const cuuint64_t strides[] = {sizeof(T) * sizes[0], sizeof(T) * sizes[0] * sizes[1]};
+  const cuuint32_t box[] = {kStageChannels<T>, 1, static_cast<cuuint32_t>(columns)};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
   const auto encode = [&] {
-    return tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(problem.weight), sizes,
-                                strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+    return tensor_map_encoder()(&map, kType, 3, const_cast<void*>(problem.weight), sizes, strides, box, steps,
+                                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
@@ -228,13 +239,14 @@ CUtensorMap map_weights(const Context& context, const GatherGemm& problem, int c
 
 template <int kRows, int kColumns>
 void run(const Context& context, const GatherGemm& problem, Math math) {
-  const auto kernel =
-      math == Math::kFloat16 ? wgmma_kernel<Half, kRows, kColumns> : wgmma_kernel<BFloat16, kRows, kColumns>;
   const auto row_tiles = static_cast<int>(ceil_div(problem.positions(), kRows));
   const int column_tiles = ceil_div(problem.out_channels, kColumns);
   const int blocks = column_tiles * std::clamp(device_of(context).multiprocessors / column_tiles, 1, row_tiles);
-  launch(context, kernel, {blocks, kPipelineThreads, PipelineFor<kRows, kColumns>::kSharedBytes}, problem,
-         map_weights(context, problem, kColumns));
+  const Shape shape{blocks, kPipelineThreads, PipelineFor<kRows, kColumns>::kSharedBytes};
+  with_constant<Math::kFloat16, Math::kBFloat16, Math::kTf32>(math, [&](auto kMath) {
+    using T = Element<decltype(kMath)::value>;
+    launch(context, wgmma_kernel<T, kRows, kColumns>, shape, problem, map_weights<T>(context, problem, kColumns));
+  });
 }
 }  // namespace
 

@@ -56,21 +56,23 @@ __device__ __forceinline__ void pin(float (&sum)[kTiles][4]) {
 #define SPCONV_SUMS_96 SPCONV_SUMS_64, SPCONV_TILES(8)
 #define SPCONV_SUMS_128 SPCONV_SUMS_96, SPCONV_TILES(12)
 #define SPCONV_SUMS_192 SPCONV_SUMS_128, SPCONV_TILES(16), SPCONV_TILES(20)
-#define SPCONV_WGMMA(n, type, transposes)                                                            \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" SPCONV_NAMES_##n \
-               "}, %0, %1, 1, 1, 1, " transposes ";"                                                 \
+#define SPCONV_WGMMA(n, k, type, transposes)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." type "." type " {" SPCONV_NAMES_##n \
+               "}, %0, %1, 1, 1, 1" transposes ";"                                                       \
                : "+l"(a), "+l"(b), SPCONV_SUMS_##n)
-#define SPCONV_DEFINE_WGMMA(n)                                                           \
-  template <class T, bool kTransposed>                                                   \
-  __device__ __forceinline__ void wgmma(float(&sum)[n / 8][4], uint64_t a, uint64_t b) { \
-    constexpr bool kHalf = std::is_same_v<T, Half>;                                      \
-    if constexpr (kHalf && kTransposed) SPCONV_WGMMA(n, "f16", "1, 1");                  \
-    if constexpr (kHalf && !kTransposed) SPCONV_WGMMA(n, "f16", "0, 0");                 \
-    if constexpr (!kHalf && kTransposed) SPCONV_WGMMA(n, "bf16", "1, 1");                \
-    if constexpr (!kHalf && !kTransposed) SPCONV_WGMMA(n, "bf16", "0, 0");               \
+#define SPCONV_DEFINE_WGMMA(n)                                                                \
+  template <class T, bool kTransposed>                                                        \
+  __device__ __forceinline__ void wgmma(float(&sum)[n / 8][4], uint64_t a, uint64_t b) {      \
+    constexpr bool kHalf = std::is_same_v<T, Half>, kBrain = std::is_same_v<T, BFloat16>;     \
+    static_assert(kHalf || kBrain || !kTransposed, "only 16-bit operands can be transposed"); \
+    if constexpr (kHalf && kTransposed) SPCONV_WGMMA(n, 16, "f16", ", 1, 1");                 \
+    if constexpr (kHalf && !kTransposed) SPCONV_WGMMA(n, 16, "f16", ", 0, 0");                \
+    if constexpr (kBrain && kTransposed) SPCONV_WGMMA(n, 16, "bf16", ", 1, 1");               \
+    if constexpr (kBrain && !kTransposed) SPCONV_WGMMA(n, 16, "bf16", ", 0, 0");              \
+    if constexpr (!kHalf && !kBrain) SPCONV_WGMMA(n, 8, "tf32", "");                          \
   }
 
-// sum[64, n] += a[64, 16] b[16, n]
+// sum[64, n] += a[64, k] b[k, n], where k values fill 32 bytes. T = float multiplies in TF32, and truncates.
 SPCONV_DEFINE_WGMMA(32)
 SPCONV_DEFINE_WGMMA(64)
 SPCONV_DEFINE_WGMMA(96)

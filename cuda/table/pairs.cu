@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads) pairs_kernel(const Lists lists) {
 }  // namespace
 
 Table::Pairs make_pairs(const Context& context, const Table& table) {
-  const Buffer<int32_t> entries = table.entries_for_now(context);
+  const Buffer<int32_t> entries = table.entries_for_now(context, table.lists());
   const int64_t size = table.lists() * table.pitch();
   Table::Pairs pairs{{context, size}, {context, size}, {context, table.lists()}};
   const auto segments = static_cast<int>(ceil_div(std::max<int64_t>(table.pitch(), 1), kSegment));

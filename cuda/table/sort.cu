@@ -253,11 +253,11 @@ struct RestoreEntry {
 };
 }  // namespace
 
-Buffer<int32_t> restore_entries(const Context& context, const Table& table, const Table::Sorted& sorted) {
-  Buffer<int32_t> entries(context, table.taps() * table.pitch());
-  fill_bytes(context, entries.on(context), 0xff, table.taps() * table.pitch() * sizeof(int32_t));
+Buffer<int32_t> restore_entries(const Context& context, const Table& table, const Table::Sorted& sorted, int taps) {
+  Buffer<int32_t> entries(context, taps * table.pitch());
+  fill_bytes(context, entries.on(context), 0xff, taps * table.pitch() * sizeof(int32_t));
   for_each_layer(
-      context, table.pitch() / 4, table.taps(),
+      context, table.pitch() / 4, taps,
       RestoreEntry{sorted.entries.on(context), sorted.order.on(context), table.pitch(), entries.on(context)});
   return entries;
 }

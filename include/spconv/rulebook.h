@@ -58,16 +58,18 @@ class Table {
   // Valid for the table's life.
   const int32_t* entries(const Context& context) const;
 
-  // The same for one use. The sorted form replaces entries that nobody has asked to keep, and they are then restored.
-  Buffer<int32_t> entries_for_now(const Context& context) const;
+  // The same for one use, of all taps or at least the first `taps`. The sorted form replaces entries that nobody has
+  // asked to keep, and they are then restored.
+  Buffer<int32_t> entries_for_now(const Context& context) const { return entries_for_now(context, taps_); }
+  Buffer<int32_t> entries_for_now(const Context& context, int taps) const;
 
   const Pairs& pairs(const Context& context) const;
   const std::vector<int32_t>& host_pair_counts(const Context& context) const;  // waits for the device, once
 
-  // Sorting pays only when enough arithmetic follows. Each caller says how many microseconds it would save, and gets
-  // null until the savings forgone exceed the cost. With finite weights, results do not depend on which form a kernel
-  // reads.
-  const Sorted* sorted_if_worthwhile(const Context& context, double saving) const;
+  // Sorting pays only when enough arithmetic follows. Each caller says how many microseconds it would save, and how
+  // many such uses it expects, its own included. It gets null until those savings and the ones forgone exceed the cost.
+  // With finite weights, results do not depend on which form a kernel reads.
+  const Sorted* sorted_if_worthwhile(const Context& context, double saving, double uses = 1) const;
 
  private:
   int taps_;

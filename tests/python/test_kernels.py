@@ -83,6 +83,7 @@ def test_a_hundred_thousand_rows(geometry, channels, dtype, duplicates):
     check_conv(Pairs(geometry, scene(100_003, duplicates)), channels, dtype, DEVICE, integers=True)
 
 
+@pytest.mark.usefixtures("tf32")
 def test_the_sizes_that_are_benchmarked():
     """One test, so that parallel workers do not each hold this much memory."""
     if torch.cuda.mem_get_info()[0] < 32 * 2**30:
@@ -96,8 +97,9 @@ def test_the_sizes_that_are_benchmarked():
     for geometry, rows, widths in cases:
         reference = Pairs(geometry, scene(rows))
         for channels in widths:
-            check_conv(reference, channels, HALF, DEVICE, integers=True)
-            torch.cuda.empty_cache()
+            for dtype in HALF, SINGLE:
+                check_conv(reference, channels, dtype, DEVICE, integers=True)
+                torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("channels", [(16, 16), (64, 64), (128, 128)], ids=str)
@@ -106,11 +108,28 @@ def test_five_by_five_by_five(channels):
 
 
 @pytest.mark.usefixtures("tf32")
-@pytest.mark.parametrize("channels", [(3, 5), (16, 32), (64, 64), (96, 160)], ids=str)
+@pytest.mark.parametrize("channels", [(3, 5), (16, 32), (18, 70), (44, 52), (64, 64), (96, 160), (224, 384)], ids=str)
 @pytest.mark.parametrize("kind", ["subm", "regular"])
 def test_tf32(kind, channels):
     check_conv(Pairs(usual_geometry(kind), scene(200)), channels, SINGLE, DEVICE, tf32=True)
     check_conv(Pairs(usual_geometry(kind), scene(5000)), channels, SINGLE, DEVICE, integers=True)
+
+
+@pytest.mark.usefixtures("tf32")
+@pytest.mark.parametrize("spoiled", ["features", "weight"])
+def test_tf32_rounds_to_nearest(spoiled):
+    """Truncation would take these factors to 1, and bias every sum towards zero."""
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("this GPU has no TF32")
+    sites, layer = scene(1000), sp.SubMConv3d(64, 64, 3, bias=False).to(DEVICE)
+    x = sparse(sites, torch.ones(1000, 64, device=DEVICE))
+    layer.weight.data.fill_(1)
+    whole = layer(x).features
+    (x.features if spoiled == "features" else layer.weight).data.fill_(1 + 0.75 * 2**-10)
+    for path in paths(DEVICE):
+        if path[0] is not sp.ConvAlgo.Native:
+            with taking(layer, path):
+                assert torch.equal(layer(x).features, whole * (1 + 2**-10)), path
 
 
 @pytest.mark.parametrize("switch", ["spconv", "torch"])

@@ -170,7 +170,7 @@ class SparseConvolution(WindowedLayer):
             if (norm is not None or relu or residual is not None) and add_input is None and not plan.activates:
                 # An output that has no snapshot yet lies on the input's rows.
                 known = out._coordinates.sites
-                rows = len(features) if known is None else known.rows
+                rows = features.shape[0] if known is None else known.rows
                 epilogue = (*_NO_NORM, relu) if norm is None else native_arguments(norm, relu, rows)
                 if epilogue is not None:
                     out._features = _C.conv_norm(
