@@ -39,24 +39,26 @@ Kernel ungrouped_kernel([[maybe_unused]] const Context& context, [[maybe_unused]
 Kernel kernel_for(const Context& context, const Convolution& conv, int in_channels, int out_channels, int groups) {
   const int in = in_channels / groups;
   const int out = out_channels / groups;
-  // A product for each group costs a GPU several launches, and the CPU next to nothing.
-  const bool small = in * out < (context.is_cuda() ? 16 * 16 : 5 * 5);
-  if (groups > 1 && (small || conv.kernel == Kernel::kDepthwise)) return Kernel::kDepthwise;
-  return ungrouped_kernel(context, conv, in, out);
+  const Kernel each = ungrouped_kernel(context, conv, in, out);
+  if (groups == 1) return each;
+  // A product for each group costs the CPU next to nothing. On a GPU it costs a few launches, or a few for each tap.
+  const int least = !context.is_cuda() ? 5 * 5 : each == Kernel::kGatherScatter ? 16 * 16 : 8 * 8;
+  const bool fills_a_pack = context.is_cuda() && in == out && in * size_of(conv.dtype) == 16;
+  return in * out < least || fills_a_pack || conv.kernel == Kernel::kDepthwise ? Kernel::kDepthwise : each;
 }
 
 // The groups that the weight gradient takes as one layer, or 0 for the depthwise kernel. Gathers bind the product of a
 // narrow layer, so the weights between its groups come free; and each weight has its own sum, so they spoil none.
 int bundle_for(const Context& context, const Convolution& conv) {
   const int widest = std::max(conv.in_channels, conv.out_channels) / conv.groups;
-  const bool tensor_cores =
-      size_of(conv.dtype) == 2 && ungrouped_kernel(context, conv, widest, widest) != Kernel::kGatherScatter;
+  const bool fused = ungrouped_kernel(context, conv, widest, widest) != Kernel::kGatherScatter;
+  const bool tensor_cores = fused && size_of(conv.dtype) == 2;
   const int bundle = std::max((tensor_cores ? 128 : 32) / widest, 1);
   if (chosen_kernel(context, conv) != Kernel::kDepthwise) return bundle;
   if (conv.kernel == Kernel::kDepthwise) return 0;
   // Several bundles must be copied out, which the depthwise kernel beats on groups of one channel.
   if (widest == 1) return tensor_cores && conv.groups <= bundle ? bundle : 0;
-  return tensor_cores || !context.is_cuda() ? bundle : 0;
+  return fused || !context.is_cuda() ? bundle : 0;
 }
 
 // Runs from the rulebook's inputs to its outputs, or back.
