@@ -86,10 +86,15 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   const int first_position = blockIdx.x / column_tiles * kRows;
   const int first_column = blockIdx.x % column_tiles * kColumns;
   const int row_pieces = problem.in_channels / static_cast<int>(16 / sizeof(T));
+  const int row_bytes = 16 * row_pieces;
 
   // Loading runs kStages - 1 steps ahead of multiplying, and a tap's sources are fetched one tap ahead of that.
   const int own_row = threadIdx.x / kPieces;
   const int own_piece = threadIdx.x % kPieces;
+  constexpr int kOwners = kThreads / kPieces;
+  // A thread's two rows are swizzled alike, as are its columns, which lie kOwners apart.
+  const uint32_t x_target = shared_address(stages + piece_at(2 * own_row, own_piece));
+  const uint32_t weight_target = shared_address(stages + piece_at(kRows + own_row, own_piece));
   static_assert(kRows == 2 * Table::kMaskRows);
   const int first_mask = first_position / Table::kMaskRows;
   TapWalk walk(problem.masks != nullptr ? problem.masks[first_mask] | problem.masks[first_mask + 1]
@@ -105,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
         __ldg(reinterpret_cast<const int2*>(problem.entries + next_tap * problem.pitch + first_position) + own_row);
   };
   int loaded_pieces = row_pieces;
-  int loaded_steps = 0;
+  unsigned loaded_steps = 0;
   const auto load = [&] {
     if (loaded_pieces >= row_pieces && next_tap >= 0) {
       tap = next_tap;
@@ -114,21 +119,20 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
       fetch();
     }
     if (loaded_pieces < row_pieces) {
-      const float4* stage = stages + loaded_steps++ % kStages * kStageSize;
+      const uint32_t stage = loaded_steps++ % kStages * kStageSize * 16;
       const int piece = loaded_pieces + own_piece;
-      const auto copy = [&](int row, const void* matrix, int64_t matrix_row, bool present) {
-        present = present && piece < row_pieces;
-        copy_async(shared_address(stage + piece_at(row, own_piece)),
-                   static_cast<const float4*>(matrix) + (present ? matrix_row * row_pieces + piece : 0), present);
-      };
-      copy(2 * own_row, problem.x, sources.x, sources.x >= 0);
-      copy(2 * own_row + 1, problem.x, sources.y, sources.y >= 0);
+      const bool inside = piece < row_pieces;
+      const void* x = row_address(problem.x, piece, 16);
+      copy_async(x_target + stage, row_address(x, sources.x, row_bytes), inside && sources.x >= 0);
+      copy_async(x_target + stage + kPieces * 16, row_address(x, sources.y, row_bytes), inside && sources.y >= 0);
+      const void* weight = row_address(problem.weight, piece, 16);
 #pragma unroll
-      for (int i = 0; i < ceil_div(kColumns, kThreads / kPieces); ++i) {
-        const int column = own_row + i * (kThreads / kPieces);
-        if (column >= kColumns) break;
-        copy(kRows + column, problem.weight, int64_t{first_column + column} * problem.taps + tap,
-             first_column + column < problem.out_channels);
+      for (int i = 0; i < kColumns; i += kOwners) {
+        if (kColumns < kOwners && own_row >= kColumns) break;
+        const int column = first_column + own_row + i;
+        copy_async(weight_target + stage + i * kPieces * 16,
+                   row_address(weight, column * problem.taps + tap, row_bytes),
+                   inside && column < problem.out_channels);
       }
       loaded_pieces += kPieces;
     }
@@ -144,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   const int warp_column = threadIdx.x / 32 % kColumnWarps * 8 * kTiles;
   float sums[kRowTiles][kTiles][4] = {};
 #pragma unroll 1
-  for (int step = 0, pieces_left = row_pieces; step < loaded_steps; ++step) {
+  for (unsigned step = 0, pieces_left = row_pieces; step < loaded_steps; ++step) {
     wait_for_copies<kStages - 2>();
     __syncthreads();
     load();

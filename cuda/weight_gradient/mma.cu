@@ -31,6 +31,16 @@ struct Layout {
   static_assert(kPairWarps * kWidth * kWidth * sizeof(float) <= kSharedBytes);
 };
 
+// Where a lane's sums[i / 2][tile][2 * (i % 2)] lies in its warp's tile; the next value lies beside it. Exact fp32 is
+// not tied to an instruction's layout, and takes adjacent rows and columns, which load together.
+template <Math kMath, int kRowTiles>
+__device__ __forceinline__ int2 row_and_column(int i, int tile) {
+  const int g = threadIdx.x % 32 / 4;
+  const int t = threadIdx.x % 4;
+  if constexpr (kMath == Math::kFloat32) return {2 * kRowTiles * g + i, 16 * (tile / 2) + 4 * t + 2 * (tile % 2)};
+  return {8 * i + g, 8 * tile + 2 * t};
+}
+
 // sums += a^T b over 32 bytes' worth of pairs. Both are [pair, channel].
 template <Math kMath, int kPitch, int kRowTiles, int kTiles>
 __device__ __forceinline__ void multiply(float (&sums)[kRowTiles][kTiles][4], const Element<kMath>* a,
@@ -41,15 +51,17 @@ __device__ __forceinline__ void multiply(float (&sums)[kRowTiles][kTiles][4], co
   if constexpr (kMath == Math::kFloat32) {
 #pragma unroll 2
     for (int pair = 0; pair < 8; ++pair) {
+      const auto left = reinterpret_cast<const detail::Pack<float, 2 * kRowTiles>*>(a + pair * kPitch)[g];
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const float2 right = *reinterpret_cast<const float2*>(b + pair * kPitch + 8 * tile + 2 * t);
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        const auto right = reinterpret_cast<const detail::Pack<float, 4>*>(b + pair * kPitch + 8 * tile)[t];
 #pragma unroll
         for (int i = 0; i < 2 * kRowTiles; ++i) {
-          const float left = a[pair * kPitch + 8 * i + g];
-          float* sum = &sums[i / 2][tile][2 * (i % 2)];
-          sum[0] = fmaf(left, right.x, sum[0]);
-          sum[1] = fmaf(left, right.y, sum[1]);
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            float& sum = sums[i / 2][tile + j / 2][2 * (i % 2) + j % 2];
+            sum = fmaf(left.values[i], right.values[j], sum);
+          }
         }
       }
     }
@@ -174,9 +186,9 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
   for (int i = 0; i < L::kWarpRows / 8; ++i) {
 #pragma unroll
     for (int tile = 0; tile < L::kWarpColumns / 8; ++tile) {
-      const int row = warp_row + 8 * i + threadIdx.x % 32 / 4;
+      const auto [row, column] = row_and_column<kMath, L::kWarpRows / 16>(i, tile);
       const float* sum = &sums[i / 2][tile][2 * (i % 2)];
-      cells[pair_warp * kCells + (row * kWidth + warp_column + 8 * tile) / 2 + threadIdx.x % 4] = {sum[0], sum[1]};
+      cells[pair_warp * kCells + ((warp_row + row) * kWidth + warp_column + column) / 2] = {sum[0], sum[1]};
     }
   }
   __syncthreads();
