@@ -2,6 +2,7 @@
 
 import datetime
 
+import pytest
 import torch
 from torch import distributed, multiprocessing, nn
 
@@ -64,3 +65,37 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(device, tmp_path, monke
             joined = gradients(model, rows, device, 1 / 2)  # ranks average their gradients
             for (key, _), actual, expected in zip(model.named_parameters(), found, joined, strict=True):
                 assert (actual - expected).norm() < tolerance * expected.norm(), (name, rows, key)
+
+
+def work_under_autocast(rank, folder):
+    timeout = datetime.timedelta(seconds=60)
+    distributed.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    model = normed_network(nn.SyncBatchNorm, sp.modules.SparseSyncBatchNorm)
+    torch.save(autocast_gradients(nn.parallel.DistributedDataParallel(model), 200 * rank, 1), folder / str(rank))
+    distributed.destroy_process_group()
+
+
+def normed_network(first_norm, second_norm):
+    torch.manual_seed(0)
+    convs = [sp.SubMConv3d(channels, 8, 3, bias=False) for channels in (3, 8, 8)]
+    return sp.SparseSequential(convs[0], first_norm(8), convs[1], second_norm(8), convs[2]).cuda()
+
+
+def autocast_gradients(model, rows, share):
+    features = torch.randn(rows, 3, generator=torch.Generator().manual_seed(0))
+    x = sp.SparseConvTensor(features, random_sites(rows, SHAPE, 1).indices, SHAPE, 1).to("cuda")
+    with torch.autocast("cuda", torch.half):
+        y = model(x).features
+    ((y.float() - 1).square().sum() * share).backward()
+    return [weight.grad.cpu() for weight in model.parameters()]
+
+
+@pytest.mark.cuda
+def test_a_rank_without_voxels_under_autocast(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    multiprocessing.spawn(work_under_autocast, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / str(rank), weights_only=True) for rank in range(2))
+    assert_same_bits(first, second)
+    alone = autocast_gradients(normed_network(nn.BatchNorm1d, nn.BatchNorm1d), 200, 1 / 2)
+    for actual, expected in zip(first, alone, strict=True):
+        assert (actual - expected).norm() < 1e-2 * expected.norm()  # some ten roundings to fp16

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor, bfloat16, float16, nn
 
 from spconv.pytorch import _traced_norm  # noqa: F401 (importing it registers a kernel)
 from spconv.pytorch._norm import calls_may_be_skipped, is_plain, normalize
@@ -73,12 +73,24 @@ class _OnFeatures:
         return forward(input)
 
 
+def _synchronized(norm: nn.Module, forward: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
+    """Without rows, `SyncBatchNorm` sends its statistics in the features' dtype, while the other ranks send fp32."""
+    if norm.training and features.dtype in (float16, bfloat16) and not _is_traced() and features.shape[0] == 0:
+        return forward(features.float()).to(features.dtype)
+    return forward(features)
+
+
 class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
     """`BatchNorm1d` on a sparse tensor's features."""
 
 
 class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
     """`SyncBatchNorm` on a sparse tensor's features."""
+
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(_synchronized(self, super().forward, input.features))
+        return _synchronized(self, super().forward, input)
 
 
 class SparseReLU(_OnFeatures, nn.ReLU):
@@ -158,6 +170,8 @@ class SparseSequential(SparseModule):
     def _call(self, module: Any, x: Any) -> Any:
         if isinstance(module, _TAKE_SPARSE_TENSORS) or not isinstance(x, SparseConvTensor):
             return module(x)
+        if isinstance(module, nn.SyncBatchNorm):
+            return self._with_features(x, _synchronized(module, module, x._features))
         return self._with_features(x, module(x._features))
 
     def _with_features(self, x: SparseConvTensor, features: Tensor) -> SparseConvTensor:
