@@ -149,6 +149,15 @@ def test_no_rows_and_one_row(device):
         nets[0].train()(one)
 
 
+def test_a_norm_without_a_positive_eps_is_left_to_pytorch(monkeypatch):
+    """Which refuses it in recent releases."""
+    calls = []
+    monkeypatch.setattr(nn.functional, "batch_norm", lambda features, *_: calls.append(1) or features)
+    for eps in 1e-5, 0:
+        sp.SparseSequential(sp.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4, eps=eps))(sparse(random_sites()))
+        assert len(calls) == (eps == 0)
+
+
 def test_one_native_call_for_each_block(native_calls):
     block = sp.SparseSequential(sp.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU())
     sp.SparseSequential(block, sp.SubMConv3d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU(), block)(sparse(random_sites()))

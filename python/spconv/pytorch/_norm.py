@@ -53,7 +53,7 @@ def native_arguments(norm: nn.BatchNorm1d, relu: bool, rows: int) -> NormArgumen
         mean, variance, count = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
     except KeyError:  # a wrapper such as DataParallel has turned them into attributes
         return None
-    if rows < 2 or (mean is None) != (variance is None):
+    if rows < 2 or (mean is None) != (variance is None) or state["eps"] <= 0:
         return None
     if not state["training"]:
         return scale, shift, mean, variance, None, mean is None, 0.0, state["eps"], relu
