@@ -23,7 +23,8 @@ NETWORKS = {
     "unet": (networks.unet, (0.05, 0.05, 256)),
 }
 LAYERS = [(3, width) for width in (16, 32, 48, 64, 96, 128, 256, 384)] + [(5, width) for width in (16, 32, 64)]
-GROUPED_LAYERS = [(3, 64, 64), (3, 256, 256), (5, 64, 64), (7, 64, 64), (3, 64, 16), (3, 64, 8), (3, 64, 2)]
+DEPTHWISE_LAYERS = [(3, 64, 64), (3, 256, 256), (5, 64, 64), (7, 64, 64)]
+GROUPED_LAYERS = [*DEPTHWISE_LAYERS, (3, 64, 16), (3, 64, 8), (3, 64, 2), (5, 64, 8), (3, 256, 32)]
 DOPS_VOXELS = (0.1, 0.1, 128)
 TRAINING_BATCH = 4
 

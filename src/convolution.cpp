@@ -43,7 +43,9 @@ Kernel kernel_for(const Context& context, const Convolution& conv, int in_channe
   if (groups == 1) return each;
   // A product for each group costs the CPU next to nothing. On a GPU it costs a few launches, or a few for each tap.
   const int least = !context.is_cuda() ? 5 * 5 : each == Kernel::kGatherScatter ? 16 * 16 : 8 * 8;
-  const bool fills_a_pack = context.is_cuda() && in == out && in * size_of(conv.dtype) == 16;
+  // The GPU's depthwise kernel takes a group that fills 16 bytes, up to 32 taps.
+  const bool fills_a_pack =
+      context.is_cuda() && in == out && in * size_of(conv.dtype) == 16 && conv.rulebook->taps() <= 32;
   return in * out < least || fills_a_pack || conv.kernel == Kernel::kDepthwise ? Kernel::kDepthwise : each;
 }
 

@@ -1,5 +1,6 @@
 #include "bytes.h"
 #include "cuda_entry.h"
+#include "require.h"
 #include "spconv/rulebook.h"
 
 namespace spconv {
@@ -37,7 +38,8 @@ const int32_t* Table::entries(const Context& context) const {
   return entries_.on(context);
 }
 
-Buffer<int32_t> Table::entries_for_now([[maybe_unused]] const Context& context, [[maybe_unused]] int taps) const {
+Buffer<int32_t> Table::entries_for_now([[maybe_unused]] const Context& context, int taps) const {
+  detail::require(taps >= 1 && taps <= taps_, "the table has ", taps_, " taps; ", taps, " were asked for");
   const std::lock_guard lock(mutex_);
   if constexpr (cuda::kBuilt) {
     if (!entries_ && sorted_.order) return cuda::restore_entries(context.for_sites(), *this, sorted_, taps);

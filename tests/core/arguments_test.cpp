@@ -35,6 +35,7 @@ TEST_P(Arrays, OfLayersAreNamedWhenNullOrMisaligned) {
     expect_each_checked(names, true, call);
   };
 
+  EXPECT_REFUSED("were asked for", layer.rulebook->table().entries_for_now(context, layer.rulebook->taps() + 1));
   check({"x", "weight", "y"}, [&](const Pointers& a) { convolve(context, conv, a[0], a[1], a[2]); });
   check({"y_grad", "weight", "x_grad"}, [&](const Pointers& a) { input_gradient(context, conv, a[0], a[1], a[2]); });
   check({"x", "y_grad", "weight_grad"}, [&](const Pointers& a) { weight_gradient(context, conv, a[0], a[1], a[2]); });

@@ -83,22 +83,25 @@ def test_a_hundred_thousand_rows(geometry, channels, dtype, duplicates):
     check_conv(Pairs(geometry, scene(100_003, duplicates)), channels, dtype, DEVICE, integers=True)
 
 
-@pytest.mark.usefixtures("tf32")
-def test_the_sizes_that_are_benchmarked():
+def test_the_sizes_that_are_benchmarked(monkeypatch):
     """One test, so that parallel workers do not each hold this much memory."""
     if torch.cuda.mem_get_info()[0] < 32 * 2**30:
         pytest.skip("needs 32 GiB of free GPU memory")
+    plain = [(width, width, 1) for width in (16, 32, 48, 64, 96, 128, 192, 256, 384)]
+    grouped = [(64, 64, groups) for groups in (64, 16, 8, 2)] + [(256, 256, 256), (256, 256, 32)]
     cases = [
-        (Geometry.of("subm"), 460_001, [(width, width) for width in (16, 32, 48, 64, 96, 128, 192, 256, 384)]),
-        (Geometry.of("subm", 5), 460_001, [(16, 16), (32, 32), (64, 64)]),
-        (Geometry.of("subm"), 1_760_001, [(4, 16)]),
-        (Geometry.of("regular", 3, 2, 1), 1_760_001, [(4, 16)]),
+        (Geometry.of("subm"), scene(460_001), plain + grouped),
+        (Geometry.of("subm", 5), scene(460_001), [(16, 16, 1), (32, 32, 1), (64, 64, 1), (64, 64, 8), (64, 64, 64)]),
+        (Geometry.of("subm", 7), random_sites(460_001, (16, 500, 500), 1, device=DEVICE), [(64, 64, 64)]),
+        (Geometry.of("subm"), scene(1_760_001), [(4, 16, 1)]),
+        (Geometry.of("regular", 3, 2, 1), scene(1_760_001), [(4, 16, 1)]),
     ]
-    for geometry, rows, widths in cases:
-        reference = Pairs(geometry, scene(rows))
-        for channels in widths:
-            for dtype in HALF, SINGLE:
-                check_conv(reference, channels, dtype, DEVICE, integers=True)
+    for geometry, sites, shapes in cases:
+        reference = Pairs(geometry, sites)
+        for *channels, groups in shapes:
+            for dtype, allow_tf32 in (HALF, False), (BFLOAT, False), (SINGLE, False), (SINGLE, True):
+                monkeypatch.setattr(constants, "SPCONV_ALLOW_TF32", allow_tf32)
+                check_conv(reference, channels, dtype, DEVICE, integers=True, groups=groups)
                 torch.cuda.empty_cache()
 
 
