@@ -262,6 +262,53 @@ def test_indices_edited_inside_a_graph(device):
     assert_same(first(x), first(expected.replace_feature(features)))
 
 
+def mirrored(x):
+    x.indices = torch.cat([x.indices[:, :3], x.spatial_shape[2] - 1 - x.indices[:, 3:]], 1)
+    return x
+
+
+def widened(x):
+    x.spatial_shape = [10, 16, 16]
+    return x
+
+
+ASSIGNMENTS = {"indices": mirrored, "shape": widened, "select": lambda x: x.select_by_index(x.features[:, 0].argsort())}
+ORIGINS = {
+    "input": lambda x: x,
+    "copied": lambda x: x.shadow_copy(),
+    "made": lambda x: sp.SparseConvTensor(x.features, x.indices, x.spatial_shape, x.batch_size),
+}
+
+
+@needs_tracing
+@pytest.mark.parametrize("origin", ORIGINS)
+@pytest.mark.parametrize("name", ASSIGNMENTS)
+def test_sites_assigned_inside_a_graph(name, origin, device):
+    layer, assign, make = sp.SubMConv3d(4, 4, 3).to(device), ASSIGNMENTS[name], ORIGINS[origin]
+
+    def run(x):
+        return layer(assign(make(x)))
+
+    x = sparse(random_sites(100, device=device)).detach()
+    twin = x.clone()
+    with torch.no_grad():
+        assert_same(whole(run)(x), run(twin))
+    assert_same(x, twin)
+
+
+@needs_tracing
+def test_features_assigned_inside_a_graph(device):
+    def run(x):
+        x.features = x.features * 2
+        return x.dense()
+
+    x = sparse(random_sites(device=device), api=spconv).detach()
+    expected = run(x.clone())
+    assert_same_bits(whole(run)(x), expected)
+    with pytest.raises(Exception, match="features cannot be assigned"):
+        whole(run)(sparse(random_sites(device=device)))
+
+
 @needs_tracing
 def test_bad_input_names_the_cause(device):
     layer = sp.SubMConv3d(1, 1, 3).to(device)

@@ -81,6 +81,20 @@ def test_program_runs_on_other_coordinates_and_counts(prepare, strict, device):
         assert_close(program(*tensors(x)), model(*tensors(x)))
 
 
+class Reorders(sp.SparseModule):
+    def forward(self, x):
+        x = x.select_by_index(x.features[:, 0].argsort())
+        x.spatial_shape = [9, 9, 9]
+        return x
+
+
+@needs_tracing
+@both_modes
+def test_program_follows_assignments(strict, device):
+    model, example = OnTensors(Reorders()), tensors(scan(100, device))
+    assert_close(torch.export.export(model, example, strict=strict).module()(*example), model(*example))
+
+
 @needs_tracing
 @both_modes
 def test_sparse_tensors_go_in_and_come_out(strict, device):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -36,6 +36,9 @@ class SparseConvTensor(core.SparseConvTensor):
     @features.setter
     def features(self, features: Tensor) -> None:
         self._features = features
+
+    if not TYPE_CHECKING:
+        features = core._TracedProperty(features, "_features")
 
     @property
     def sparity(self) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -92,6 +93,20 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor
     return out
 
 
+class _TracedProperty(property):
+    """torch.compile passes over a plain property's setter and stores an attribute, but it traces a Python `__set__`."""
+
+    fget: Any = None
+
+    def __init__(self, plain: property, field: str | None = None) -> None:
+        """Python reads through a subclass of `property` more slowly, unless the getter is native."""
+        super().__init__(plain.fget if field is None else attrgetter(field), plain.fset)
+        vars(self).update(fget=plain.fget, getter=plain.getter, setter=plain.setter)  # for the compiler and subclasses
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        self.fset(owner, value)  # type: ignore[misc]
+
+
 class SparseConvTensor:
     """Features on the active sites of a batch of grids.
 
@@ -174,7 +189,8 @@ class SparseConvTensor:
 
     @property
     def indices(self) -> Tensor:
-        return self._coordinates.tensor()
+        indices = self._coordinates.indices
+        return self._coordinates.tensor() if indices is None else indices
 
     @indices.setter
     def indices(self, indices: Tensor) -> None:
@@ -188,6 +204,11 @@ class SparseConvTensor:
     @spatial_shape.setter
     def spatial_shape(self, spatial_shape: Iterable[int]) -> None:
         self._shape = _integers(spatial_shape)
+
+    if not TYPE_CHECKING:
+        features = _TracedProperty(features, "_features")
+        indices = _TracedProperty(indices)
+        spatial_shape = _TracedProperty(spatial_shape, "_shape")
 
     @property
     def spatial_size(self) -> int:
