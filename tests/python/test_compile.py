@@ -310,6 +310,17 @@ def test_features_assigned_inside_a_graph(device):
 
 
 @needs_tracing
+@pytest.mark.parametrize("api", [sp, spconv], ids=["2.x", "1.x"])
+def test_a_graph_may_list_the_attributes_of_a_tensor(api, device):
+    def run(x):
+        assert "replace_feature" in x.__dir__()  # as OpenPCDet asks
+        return x.features.relu(), {name for name in x.__dir__() if not name.startswith("_")}
+
+    x = sparse(random_sites(device=device), api=api)
+    assert whole(run)(x)[1] == run(x)[1]
+
+
+@needs_tracing
 def test_bad_input_names_the_cause(device):
     layer = sp.SubMConv3d(1, 1, 3).to(device)
     with pytest.raises(ValueError, match=r"coordinate 50 on axis 0, outside \[0, 4\)"):

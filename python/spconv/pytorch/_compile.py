@@ -124,6 +124,13 @@ def replace_feature(x: _Sparse, features: Tensor) -> _Sparse:
     return out
 
 
+def attribute_names(x: SparseConvTensor) -> list[str]:
+    """Those that `replace_feature` keeps."""
+    if not (can_trace() and type(x).__module__.startswith("spconv.")):
+        return list(eagerly(x.__dir__))
+    return [*dir(type(x)), "batch_size", "indice_dict"]
+
+
 def addend(x: SparseConvTensor, other: SparseConvTensor) -> Tensor | float:
     """The other's features. That its sites are the same is asserted when the graph runs."""
     if not can_trace() or x._shape != other._shape or x.batch_size != other.batch_size:

@@ -304,6 +304,14 @@ class SparseConvTensor:
         out.__dict__.update({name: copy.deepcopy(value, memo) for name, value in state.items()})
         return out
 
+    def __dir__(self) -> Iterable[str]:
+        """Frameworks look for `replace_feature` here, and the compiler cannot trace `object.__dir__`."""
+        if is_dynamo_compiling():
+            from spconv.pytorch import _compile
+
+            return _compile.attribute_names(self)
+        return object.__dir__(self)
+
     def __repr__(self) -> str:
         features = self._features
         return (
