@@ -320,6 +320,29 @@ def test_a_graph_may_list_the_attributes_of_a_tensor(api, device):
     assert whole(run)(x)[1] == run(x)[1]
 
 
+class CountsSamples(nn.Module):
+    def __init__(self, convert):
+        super().__init__()
+        self.layer, self.convert = sp.SubMConv3d(4, 4, 3), convert
+
+    def forward(self, features, indices):
+        batch_size = self.convert(indices[:, 0].max()) + 1
+        return self.layer(sp.SparseConvTensor(features, indices, [6, 7, 8], batch_size)).dense()
+
+
+@needs_tracing
+@pytest.mark.parametrize("convert", [lambda n: n, lambda n: n.item()], ids=["tensor", "item"])
+def test_a_batch_size_from_coordinates_is_named_where_a_graph_cannot_take_it(convert, device):
+    model, x = CountsSamples(convert).to(device), sparse(random_sites(device=device)).detach()
+    arguments, cause = (x.features, x.indices), "batch_size is computed from a tensor's values"
+    with pytest.raises(Exception, match=cause):
+        whole(model)(*arguments)
+    for strict in False, True:
+        with pytest.raises(Exception, match=cause):
+            torch.export.export(model, arguments, strict=strict)
+    assert_same_bits(torch.compile(model, backend="aot_eager")(*arguments), model(*arguments))
+
+
 @needs_tracing
 def test_bad_input_names_the_cause(device):
     layer = sp.SubMConv3d(1, 1, 3).to(device)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spconv import constants
@@ -99,6 +100,16 @@ class Stored(NamedTuple):
     rulebook: Rulebook
     in_shape: list[int]
     window: Fields
+
+
+def batch_size(value: Any) -> int:
+    if can_trace():
+        value = value.item() if isinstance(value, Tensor) else value
+        if not (symbolic_shapes.guard_or_false(value >= 1) or symbolic_shapes.guard_or_false(value < 1)):
+            raise ValueError(
+                "batch_size is computed from a tensor's values, which a graph does not know. Pass it in as an int"
+            )
+    return int(value)
 
 
 def indices_of(coordinates: Coordinates) -> Tensor:

@@ -76,6 +76,14 @@ def _integers(values: Iterable[Any]) -> list[int]:
     return [int(v) for v in (values.tolist() if isinstance(values, Tensor) else values)]
 
 
+def _batch_size(value: Any) -> int:
+    if _is_traced():
+        from spconv.pytorch import _compile
+
+        return _compile.batch_size(value)
+    return int(value)
+
+
 def _check_range(name: str, values: Tensor, low: int, high: int) -> None:
     """On CUDA, indexing answers a value out of range with an assertion that ends the context."""
     if not _is_traced() and (wrong := (values < low) | (values >= high)).any():
@@ -158,9 +166,11 @@ class SparseConvTensor:
         self._features = features
         self._coordinates = Coordinates(indices)
         self._shape = shape
-        self.batch_size = int(batch_size)
-        if self.batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, got {self.batch_size}")
+        if type(batch_size) is not int or is_dynamo_compiling():
+            batch_size = _batch_size(batch_size)
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        self.batch_size = batch_size
         self.indice_dict: dict[Any, Any] = {} if indice_dict is None else indice_dict
         if grid is not None:
             self.grid = grid
