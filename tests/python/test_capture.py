@@ -197,6 +197,37 @@ def test_what_would_mix_rows_is_refused(name, device):
         sp.capture(net, scan(300, device), max_voxels=400, capacities=capacities)
 
 
+def many(y):
+    return len(y.features) > 100
+
+
+COUNTING = {
+    "skipped-layer": lambda y, m: m.subm(y) if many(y) else y,
+    "other-layer": lambda y, m: y if many(y) else m.other(m.input),
+    "other-weight": lambda y, m: y.features * (m.norm.weight if many(y) else m.norm.bias),
+    "other-result": lambda y, m: (y.features.relu(), y.features.tanh())[many(y)],
+    "input": lambda y, m: y.dense() if many(m.input) else y.dense(False),
+    "clamped": lambda y, m: y.features / min(len(y.features), 256),
+    "rounded": lambda y, m: y.features / (len(y.features) // 64 + 1),
+}
+
+
+@pytest.mark.parametrize("name", COUNTING)
+def test_a_threshold_on_the_number_of_rows_is_refused(name, device):
+    net = Apply(COUNTING[name]).to(device).eval()
+    with pytest.raises(ValueError, match="using the number of rows"):
+        sp.capture(net, scan(300, device), max_voxels=400, capacities={"down": 650})
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_guard_for_empty_input_takes_the_branch_with_rows(least, device):
+    net = Apply(lambda y, m: m.subm(y).dense() + 1 if len(y.indices) > least else y.dense()).to(device).eval()
+    captured, x = sp.capture(net, scan(300, device), max_voxels=400), scan(50, device)
+    assert_same_bits(captured(x), net(x))
+    assert (captured(scan(0, device)) == 1).all()
+
+
 def test_a_norm_in_training_mode_is_refused():
     with pytest.raises(ValueError, match=r"stem\.1 normalizes by batch statistics"):
         sp.capture(UNet(4), scan(30, "cpu"), max_voxels=40)

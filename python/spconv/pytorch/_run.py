@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
@@ -87,6 +88,10 @@ class Output(NamedTuple):
     batch_size: int = 0
 
 
+def storage_of(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
 def _crosses_devices(name: str, arguments: dict[str, Any]) -> bool:
     kinds = {tensor.device.type for tensor in tensors_in(arguments)}
     if name == "lift_fresh":  # torch.tensor(...)
@@ -110,6 +115,9 @@ class Run(TorchDispatchMode):
         self._padded: dict[StorageWeakRef, PaddedSites] = {}
         self._copies: dict[StorageWeakRef, tuple[Tensor, int]] = {}  # of coordinates, and their first versions
         self._names = {id(module): name for name, module in trace.model.named_modules()}
+        weights = chain(trace.model.named_parameters(), trace.model.named_buffers())
+        self._weights = {id(tensor): name for name, tensor in weights}
+        self._labels: dict[StorageWeakRef, int] = {}
         self._uses: Counter[str] = Counter({INPUT: 1})
         self._layer = ""
 
@@ -126,6 +134,7 @@ class Run(TorchDispatchMode):
                     trace.model(x), is_leaf=lambda leaf: isinstance(leaf, SparseConvTensor)
                 )
                 self.outputs = [self._output(leaf) for leaf in leaves]
+        self._note_constants("the result", self.outputs, self.structure)
 
     def release(self) -> None:
         """Frees the rulebooks, which would otherwise wait for the garbage collector."""
@@ -133,11 +142,12 @@ class Run(TorchDispatchMode):
         self.sites.clear()
         self._padded.clear()
         self._copies.clear()
+        self._labels.clear()
         self.outputs.clear()
 
     def sites_of(self, tensor: Tensor) -> PaddedSites | None:
         """The sites that a tensor has a row for, or None if it is not padded."""
-        return self._padded.get(StorageWeakRef(tensor.untyped_storage()))
+        return self._padded.get(storage_of(tensor))
 
     def refusal(self, what: str) -> ValueError:
         return ValueError(
@@ -181,9 +191,9 @@ class Run(TorchDispatchMode):
             self._mark(tensor, padded[0])
 
         if name == "lift_fresh":  # torch.tensor(...)
-            self.constants.append((func, repr(result.tolist())))
+            self._note_constants(func, result, repr(result.tolist()))
         elif not (padded and name in (*_rowwise.RESHAPES, "native_group_norm")):
-            self.constants.append((func, repr(pytree.tree_map_only(Tensor, lambda _: None, arguments))))
+            self._note_constants(func, (arguments, result))
         return self._note(func, arguments, result)
 
     def _waits(self, operation: Any, arguments: dict[str, Any]) -> bool:
@@ -212,8 +222,21 @@ class Run(TorchDispatchMode):
             self.steps.append(Step(operation, arguments, result))
         return result
 
+    def _note_constants(self, operation: Any, values: Any, *more: Any) -> None:
+        self.constants.append((operation, repr(pytree.tree_map(self._label, values)), *more))
+
+    def _label(self, value: Any) -> Any:
+        """What stands for a value in any run: a weight's name, or the order in which other arrays appeared."""
+        if isinstance(value, Tensor):
+            return self._weights.get(id(value)) or self._labels.setdefault(storage_of(value), len(self._labels))
+        if isinstance(value, _C.Rulebook):
+            return self.routes[value].input.name, self.routes[value].window.fields
+        if isinstance(value, _C.Sites):
+            return value.shape
+        return value.name if isinstance(value, PaddedSites) else value
+
     def _mark(self, tensor: Tensor, sites: PaddedSites) -> None:
-        self._padded[StorageWeakRef(tensor.untyped_storage())] = sites
+        self._padded[storage_of(tensor)] = sites
 
     def _new_name(self, name: str) -> str:
         self._uses[name] += 1
@@ -261,14 +284,14 @@ class Run(TorchDispatchMode):
         for sites in self.sites:
             if sites.native is native:
                 self._mark(indices, sites)
-                self._copies[StorageWeakRef(indices.untyped_storage())] = indices, indices._version
+                self._copies[storage_of(indices)] = indices, indices._version
         return indices
 
     def _sites_from_indices(self, _: Any, indices: Tensor, shape: list[int], batch_size: int) -> PaddedSites:
         parent = self.sites_of(indices)
         if parent is None:
             raise self.refusal("a sparse tensor whose indices do not come from the input's")
-        copy, version = self._copies.get(StorageWeakRef(indices.untyped_storage()), (None, 0))
+        copy, version = self._copies.get(storage_of(indices), (None, 0))
         if copy is indices and indices._version == version and (shape, batch_size) == (parent.shape, parent.batch_size):
             return parent
         with _disable_current_modes():
@@ -295,6 +318,7 @@ class Run(TorchDispatchMode):
             result = function(*args)
         if target is not None:
             self._mark(result, target)
+        self._note_constants(name, (args, result))
         self._note(name, args, result)
         return result
 
@@ -311,5 +335,4 @@ class Run(TorchDispatchMode):
             raise TypeError(
                 f"the model must return tensors, in lists, tuples or dicts; it gave a {type(leaf).__name__}"
             )
-        self.constants.append(("the result", leaf))
         return leaf

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from spconv.pytorch import _rowwise
-from spconv.pytorch._run import INPUT, Output, PaddedSites, Route, Run, Step
+from spconv.pytorch._run import INPUT, Output, PaddedSites, Route, Run, Step, storage_of
 from spconv.pytorch._window import window_of
 
 # The parts of an epilogue, by their turn.
@@ -46,10 +45,6 @@ def _refusal(what: str) -> ValueError:
     )
 
 
-def _storage(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
-
-
 def _norm(scale: Any, shift: Any, mean: Any, variance: Any, epsilon: float) -> dict[str, Any]:
     if variance is None:
         return {}
@@ -63,7 +58,7 @@ class _Translator:
         self._run = run
         self._dtype = features.dtype
         self.nodes = [Node(INPUT, [], run.sites[0])]
-        self._held = {_storage(features): self.nodes[0]}
+        self._held = {storage_of(features): self.nodes[0]}
 
     def add(self, step: Step) -> None:
         operation, arguments, result = step
@@ -81,10 +76,10 @@ class _Translator:
             )
         if node not in self.nodes:
             self.nodes.append(node)
-        self._held[_storage(result)] = node
+        self._held[storage_of(result)] = node
 
     def output(self, output: Output) -> Node:
-        node = self._held.get(_storage(output.values))
+        node = self._held.get(storage_of(output.values))
         if node is None:
             raise _refusal("a result that is not made from the input's features")
         if node.sites is None:  # it may be a view
@@ -95,10 +90,10 @@ class _Translator:
         return node
 
     def _is_traced(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and (_storage(value) in self._held or self._run.sites_of(value) is not None)
+        return isinstance(value, Tensor) and (storage_of(value) in self._held or self._run.sites_of(value) is not None)
 
     def _sparse(self, tensor: Tensor, operation: Any, sites: PaddedSites | None = None) -> Node:
-        node = self._held.get(_storage(tensor))
+        node = self._held.get(storage_of(tensor))
         if node is None or node.sites is None:
             raise _refusal(f"{operation} on {'indices' if node is None else 'a dense tensor'}")
         if sites not in (None, node.sites):
@@ -138,7 +133,7 @@ class _Translator:
         name = _rowwise.name_of(operation)
         if name in ("alias", "clone", "detach", "view", "_unsafe_view"):
             x = arguments["self"]
-            node = self._held.get(_storage(x))
+            node = self._held.get(storage_of(x))
             keeps_order = result.is_contiguous() and result.dtype is x.dtype
             if node is not None and keeps_order and (node.sites is None or result.shape == x.shape):
                 return node

@@ -19,6 +19,7 @@ from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.utils import _limit
 
 _HEADROOM = 1.25
+_LEAST_ROWS = 2  # one row would broadcast
 
 
 class Trace:
@@ -35,8 +36,10 @@ class Trace:
         """Runs nothing yet; `checked_run` does."""
         _check_model(model)
         self.model = model
-        self.max_voxels = max(_limit("max_voxels", max_voxels), 2)  # one row would broadcast
-        self.capacities = {name: max(_limit(f"the capacity of {name}", n), 2) for name, n in (capacities or {}).items()}
+        self.max_voxels = max(_limit("max_voxels", max_voxels), _LEAST_ROWS)
+        self.capacities = {
+            name: max(_limit(f"the capacity of {name}", rows), _LEAST_ROWS) for name, rows in (capacities or {}).items()
+        }
         self.status = _C.Status()
         self._example = example
         self.inputs: Voxels | Clouds
@@ -50,7 +53,6 @@ class Trace:
                 if max_points is None or not any(isinstance(module, Voxelize) for module in model.modules()):
                     raise ValueError("a model that takes points needs max_points, and a Voxelize as its first layer")
                 self.inputs = Clouds(example, _limit("max_points", max_points))
-            self.inputs.load(example)
         self._max_points = max_points
         kind = self.inputs.device.type
         self.autocast: dict[str, Any] = {
@@ -65,21 +67,27 @@ class Trace:
 
     def checked_run(self, keeps_steps: bool = False) -> Run:
         """On the example: settles the capacities, and raises whatever is wrong with them, the example or the model."""
-        run = self._finished_run(keeps_steps)
+        run = self._finished_run(keeps_steps, self._example)
         names = [sites.name for sites in run.sites if sites.window is not None]
         if unknown := self.capacities.keys() - names:
             raise ValueError(f"capacities names {sorted(unknown)}, but the layers that create sites are {names}")
         self.capacities = {name: self.capacities[name] for name in names}
 
-        # Python sees a capacity where it asks for a count of rows, so a second run with others must do the same.
+        # Python sees a capacity where it asks for a count of rows, so runs with others must do the same.
         larger = {name: rows + 1 for name, rows in self.capacities.items()}
         other = Trace(self.model, self._example, self.max_voxels + 1, self._max_points, larger)
-        twin = other._finished_run(keeps_steps)  # PyTorch detaches a new tensor that a step holds
-        twin.release()
+        _compare(run, other._finished_run(keeps_steps, self._example))  # PyTorch detaches a tensor that a step holds
+
+        # The smallest are on the other side of any threshold. Their input stays empty, so that none overflows.
+        other = Trace(self.model, self._example, _LEAST_ROWS, self._max_points, dict.fromkeys(names, _LEAST_ROWS))
+        try:
+            twin = other._finished_run(keeps_steps)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise run.refusal(f"using the number of rows, so that the model fails with {_LEAST_ROWS},") from error
+        _compare(run, twin)
         self._example = None
-        for ours, theirs in zip([*run.constants, ("the end",)], [*twin.constants, ("the end",)], strict=False):
-            if ours != theirs:
-                raise run.refusal(f"using the number of rows, as {ours[0]} does,")
         return run
 
     def capacity(self, name: str, parent: PaddedSites, window: Window) -> int:
@@ -92,10 +100,13 @@ class Trace:
             indices = _C.Sites.indices(parent.native)[: self.status.rows(parent.name)]
             rows = _C.Rulebook(_C.Sites(indices, parent.shape, parent.batch_size), window.native).output_rows
             wanted = math.ceil(_HEADROOM * rows * self.max_voxels / voxels) + 256  # small counts vary the most
-            self.capacities[name] = max(min(wanted, _most_rows(parent, window)), 2)
+            self.capacities[name] = max(min(wanted, _most_rows(parent, window)), _LEAST_ROWS)
         return self.capacities[name]
 
-    def _finished_run(self, keeps_steps: bool) -> Run:
+    def _finished_run(self, keeps_steps: bool, example: Any = None) -> Run:
+        if example is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                self.inputs.load(example)
         try:
             run = self.run(keeps_steps)
         except BaseException:
@@ -104,6 +115,13 @@ class Trace:
             raise
         self.status.check(self.inputs.device)
         return run
+
+
+def _compare(run: Run, twin: Run) -> None:
+    twin.release()
+    for ours, theirs in zip(run.constants, twin.constants, strict=True):  # each ends with its result
+        if ours != theirs:
+            raise run.refusal(f"using the number of rows, in {ours[0]} or in a branch before it,")
 
 
 def _most_rows(parent: PaddedSites, window: Window) -> int:
