@@ -5,6 +5,7 @@ import io
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -210,6 +211,23 @@ def test_children_of_a_forward_that_is_left_are_fused(device):
     ]
 
 
+class MakesItsTensor(Block):
+    def forward(self, x):
+        return self.first_half(sp.SparseConvTensor(x.features, x.indices, spatial_shape=self.shape, batch_size=2))
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_shape_kept_as_a_list_or_an_array_folds_and_may_be_edited(kind, device):
+    model = prepared(MakesItsTensor(), device)
+    model.shape = kind([9, 9, 9])
+    fused = sp.fuse(model)
+    assert fused.fusion_report().folded == [("conv1", "bn1", False, True)]
+    model.shape[0] = fused.shape[0] = 11
+    assert_agree(fused, model, device)
+    model.shape = fused.shape = kind([12, 9, 9])
+    assert_agree(fused, model, device)
+
+
 def test_original_is_untouched():
     model = prepared(Detector()).train()
     state, classes = copy.deepcopy(model.state_dict()), [type(m) for m in model.modules()]
@@ -329,6 +347,10 @@ def changes_precision(self, x):
         return self.first_half(x)
 
 
+def passes_on_a_list(self, x):
+    return self.conv1(x).features.view(self.sizes)
+
+
 class Nothing(nn.Module):
     def forward(self, x):
         return None
@@ -348,6 +370,7 @@ LEFT = {
     uses_add_input: "conv1: it is not called with just one tensor",
     appends: "forward: it uses LOG",
     counts: "forward: it assigns a global variable",
+    passes_on_a_list: "forward: it passes on sizes, which is not a constant",
     prints: "forward: it calls print",
     branches_on_rows: "forward: it needs a value that depends on its input",
     branches_on_a_mode: "forward: it needs a value that depends on its input",
@@ -361,7 +384,7 @@ LEFT = {
 
 def block_with(forward):
     block = type("Custom", (Block,), {"forward": forward})()
-    block.nothing = Nothing()
+    block.nothing, block.sizes = Nothing(), [-1, 2]
     return block
 
 

@@ -110,7 +110,8 @@ class Recording:
             if isinstance(value, fx.Node) or value is None:
                 return value
             if not is_constant(value):
-                raise Unprovable(f"passes on a {type(value).__name__.strip('_').lower()}")
+                name = getattr(value, "_stands_at", f"a {type(value).__name__}")
+                raise Unprovable(f"passes on {name or 'its module'}, which is not a constant")
             return self.constant(value)
 
         args, kwargs = fx.node.map_aggregate((args, kwargs), argument)  # type: ignore[assignment, misc, type-var]

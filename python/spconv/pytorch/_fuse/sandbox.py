@@ -15,6 +15,7 @@ from functools import partial
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -198,10 +199,18 @@ class _Object:
                 return recording.add(args[0], args[1], False)
         if function is torch.cat and "out" not in kwargs:
             return recording.record(Step(Role.OTHER, Kind.TENSOR, name), function, *args, **kwargs)
-        out = recording.record_unknown(name, function, *args, **kwargs)
         if isinstance(function, type) and issubclass(function, SparseConvTensor):
+            kwargs = {key: self._shape(value) for key, value in kwargs.items()}
+            out = recording.record_unknown(name, function, *map(self._shape, args), **kwargs)
             step(out._node).kind = Kind.SPARSE
-        return out
+            return out
+        return recording.record_unknown(name, function, *args, **kwargs)
+
+    def _shape(self, value: Any) -> Any:
+        """A sparse tensor copies its shape when it is made, so the steps can give it the list or array itself."""
+        if isinstance(value, _Object) and isinstance(value._stands_for, (list, np.ndarray)):
+            return self._sandbox.recording.constant(value._stands_for)
+        return value
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise Unprovable(f"uses {self._stands_at or 'its module'} in a way that cannot be followed")
