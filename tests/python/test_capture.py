@@ -5,6 +5,7 @@ import gc
 import re
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -226,6 +227,28 @@ def test_a_guard_for_empty_input_takes_the_branch_with_rows(least, device):
     captured, x = sp.capture(net, scan(300, device), max_voxels=400), scan(50, device)
     assert_same_bits(captured(x), net(x))
     assert (captured(scan(0, device)) == 1).all()
+
+
+READING = {
+    "numpy": lambda y, m: y.features - float(y.features.numpy().max()),
+    "array": lambda y, m: y.features - float(np.asarray(y.features).max()),
+    "tolist": lambda y, m: y.features + max(y.indices[:, 1].tolist()),
+    "dense": lambda y, m: y.features + max(y.dense().flatten().tolist()),
+}
+
+
+@pytest.mark.parametrize("name", READING)
+def test_reading_values_on_the_host_is_refused(name, device):
+    with pytest.raises(ValueError, match=r"(numpy|tolist)\(\) cannot be captured"):
+        sp.capture(Apply(READING[name]).to(device).eval(), scan(300, device), max_voxels=400)
+    assert "tolist" not in vars(torch.Tensor)
+
+
+def test_a_constant_on_the_host_may_be_read(device):
+    shape = torch.tensor([9, 9, 9])
+    net = Apply(lambda y, m: sp.SparseConvTensor(y.features, y.indices, shape, 2).dense()).to(device).eval()
+    x = scan(50, device)
+    assert_same_bits(sp.capture(net, scan(300, device), max_voxels=400)(x), net(x))
 
 
 def test_a_norm_in_training_mode_is_refused():

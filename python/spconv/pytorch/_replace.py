@@ -11,7 +11,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 _lock = threading.Lock()
-# For each entry point that is replaced: what its owner held, and each thread's stand-in.
+# For each entry point that is replaced: what its owner held, or None if it inherits it, and each thread's stand-in.
 _replacements: dict[tuple[Any, str], tuple[Any, dict[int, Callable[..., Any]]]] = {}
 
 
@@ -25,7 +25,7 @@ def _install(owner: Any, name: str) -> None:
         return by_thread.get(threading.get_ident(), original)(*args, **kwargs)
 
     entry_point.__wrapped__ = original  # type: ignore[attr-defined]
-    _replacements[owner, name] = vars(owner)[name], by_thread
+    _replacements[owner, name] = vars(owner).get(name), by_thread
     setattr(owner, name, entry_point)
 
 
@@ -48,4 +48,7 @@ def replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[No
                 by_thread[thread] = outer
             if not by_thread:
                 del _replacements[owner, name]
-                setattr(owner, name, stored)
+                if stored is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, stored)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from spconv._native import _C
 from spconv.pytorch import _rowwise
@@ -113,6 +113,7 @@ class Run(TorchDispatchMode):
         self._trace = trace
         self._keeps_steps = keeps_steps
         self._padded: dict[StorageWeakRef, PaddedSites] = {}
+        self._from_input: set[StorageWeakRef] = set()  # padded or dense; the rest is made from weights alone
         self._copies: dict[StorageWeakRef, tuple[Tensor, int]] = {}  # of coordinates, and their first versions
         self._names = {id(module): name for name, module in trace.model.named_modules()}
         weights = chain(trace.model.named_parameters(), trace.model.named_buffers())
@@ -141,6 +142,7 @@ class Run(TorchDispatchMode):
         self.routes.clear()
         self.sites.clear()
         self._padded.clear()
+        self._from_input.clear()
         self._copies.clear()
         self._labels.clear()
         self.outputs.clear()
@@ -213,11 +215,21 @@ class Run(TorchDispatchMode):
             yield _C, name, partial(self._native, name)
         for owner, name in (_C, "voxelize"), (_C.Rulebook, "table"), (_C.Rulebook, "reverse_table"):
             yield owner, name, partial(self._refuse, "PointToVoxel" if owner is _C else "reading a rulebook")
+        for name in "numpy", "tolist":
+            yield Tensor, name, partial(self._read, name)
+
+    def _read(self, name: str, read: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """These methods pass the dispatcher by. Printing uses them too, but with the modes off."""
+        if _get_current_dispatch_mode() is not None and storage_of(tensor) in self._from_input:
+            raise self.refusal(f"{name}()")
+        return read(tensor, *args, **kwargs)
 
     def _refuse(self, what: str, *_: Any) -> NoReturn:
         raise self.refusal(what)
 
     def _note(self, operation: Any, arguments: Any, result: Any) -> Any:
+        if any(storage_of(tensor) in self._from_input for tensor in tensors_in(arguments)):
+            self._from_input.update(map(storage_of, tensors_in(result)))
         if self._keeps_steps:
             self.steps.append(Step(operation, arguments, result))
         return result
@@ -237,6 +249,7 @@ class Run(TorchDispatchMode):
 
     def _mark(self, tensor: Tensor, sites: PaddedSites) -> None:
         self._padded[storage_of(tensor)] = sites
+        self._from_input.add(storage_of(tensor))
 
     def _new_name(self, name: str) -> str:
         self._uses[name] += 1
