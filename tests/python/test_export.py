@@ -272,6 +272,18 @@ def test_refuses_by_name_and_leaves_the_old_file(function, words, file):
     assert [path.read_text() for path in file.parent.iterdir()] == ["old"]
 
 
+def test_a_constant_is_written_as_each_step_saw_it(device, file):
+    ones = torch.ones(4, device=device)
+
+    def add_twice(x):
+        bias = ones.clone()
+        y = x.features + bias
+        return y + bias.mul_(2)
+
+    sp.export(after_voxelizer(Then(add_twice)).to(device), cloud(50, 0).to(device), file, **LIMITS)
+    assert [bias.tolist() for _, bias in sorted(contents(file)[1].items())] == [[1] * 4, [2] * 4]
+
+
 def test_refuses_other_dtypes(file):
     model, points = after_voxelizer(sp.SubMConv3d(4, 4, 3)), cloud(50, 0)
     with pytest.raises(TypeError, match="leave autocast off"), torch.autocast("cpu"):

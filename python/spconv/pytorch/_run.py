@@ -230,9 +230,16 @@ class Run(TorchDispatchMode):
     def _note(self, operation: Any, arguments: Any, result: Any) -> Any:
         if any(storage_of(tensor) in self._from_input for tensor in tensors_in(arguments)):
             self._from_input.update(map(storage_of, tensors_in(result)))
+            if self._keeps_steps:
+                arguments = pytree.tree_map_only(Tensor, self._as_it_is_now, arguments)
         if self._keeps_steps:
             self.steps.append(Step(operation, arguments, result))
         return result
+
+    def _as_it_is_now(self, tensor: Tensor) -> Tensor:
+        """Steps are read after the run, and by then the model may have overwritten a constant."""
+        with _disable_current_modes():
+            return tensor if storage_of(tensor) in self._from_input else tensor.clone()
 
     def _note_constants(self, operation: Any, values: Any, *more: Any) -> None:
         self.constants.append((operation, repr(pytree.tree_map(self._label, values)), *more))
