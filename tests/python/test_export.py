@@ -284,6 +284,16 @@ def test_a_constant_is_written_as_each_step_saw_it(device, file):
     assert [bias.tolist() for _, bias in sorted(contents(file)[1].items())] == [[1] * 4, [2] * 4]
 
 
+def test_capacities_may_be_passed_back(device, file):
+    model, points = after_voxelizer(sp.SparseConv3d(4, 4, 3, 2)).to(device), cloud(50, 0).to(device)
+    written = sp.export(model, points, file, **LIMITS, capacities={"1": 777})
+    captured = sp.capture(model, points, **LIMITS, capacities=written)
+    assert sp.export(model, points, file, **LIMITS, capacities=captured.capacities) == written
+    for argument, limit in LIMITS.items():
+        with pytest.raises(ValueError, match=f"{limit} rows, but {argument} is 2000"):
+            sp.export(model, points, file, **LIMITS | {argument: 2000}, capacities=written)
+
+
 def test_refuses_other_dtypes(file):
     model, points = after_voxelizer(sp.SubMConv3d(4, 4, 3)), cloud(50, 0)
     with pytest.raises(TypeError, match="leave autocast off"), torch.autocast("cpu"):

@@ -146,6 +146,7 @@ def capture(
         max_voxels: the most voxels of an input, over all its samples.
         max_points: the most points of an input, over all its clouds.
         capacities: rows by the name of a layer that creates sites. Other layers get the example's rows, scaled as
-            `max_voxels` is to its voxels, and a quarter more.
+            `max_voxels` is to its voxels, and a quarter more. "input" and "input.points", if given, must equal
+            `max_voxels` and `max_points`.
     """
     return Captured(Trace(model, example, max_voxels, max_points, capacities))

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from spconv._native import _C
 from spconv.pytorch._inputs import Clouds
-from spconv.pytorch._run import INPUT, Output, Route, Run
+from spconv.pytorch._run import INPUT, POINTS, Output, Route, Run
 from spconv.pytorch._steps import Node, translate
 from spconv.pytorch._trace import Trace
 
@@ -54,7 +54,7 @@ def _describe_input(run: Run, trace: Trace) -> tuple[dict[str, Any], torch.dtype
             raise TypeError(f"an exported network takes fp32 points, not {points.dtype}")
         ndim = len(layer.vsize_xyz)
         network["voxelizer"] = {
-            "name": f"{INPUT}.points",
+            "name": POINTS,
             "capacity": len(points),
             "voxel_size": layer.vsize_xyz,
             "low": layer.coors_range_xyz[:ndim],

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from spconv.pytorch._trace import Trace
 
 INPUT = "input"
+POINTS = "input.points"
 
 
 class PaddedSites(SiteSet):

@@ -12,7 +12,7 @@ from torch import nn
 
 from spconv._native import _C
 from spconv.pytorch._inputs import Clouds, Voxels
-from spconv.pytorch._run import INPUT, PaddedSites, Run
+from spconv.pytorch._run import INPUT, POINTS, PaddedSites, Run
 from spconv.pytorch._voxelize import Voxelize, as_clouds
 from spconv.pytorch._window import Window
 from spconv.pytorch.core import SparseConvTensor
@@ -54,6 +54,12 @@ class Trace:
                     raise ValueError("a model that takes points needs max_points, and a Voxelize as its first layer")
                 self.inputs = Clouds(example, _limit("max_points", max_points))
         self._max_points = max_points
+        for name, argument, limit in (INPUT, "max_voxels", max_voxels), (POINTS, "max_points", max_points):
+            if limit is not None and (rows := self.capacities.pop(name, None)) not in (None, max(limit, _LEAST_ROWS)):
+                raise ValueError(
+                    f"capacities gives {name!r} {rows} rows, but {argument} is {limit}. Make them equal, or leave "
+                    f"{name!r} out"
+                )
         kind = self.inputs.device.type
         self.autocast: dict[str, Any] = {
             "device_type": kind,
