@@ -405,6 +405,25 @@ def test_voxelize_follows_the_dtype_of_its_model_and_checks_its_input(device):
         sp.Voxelize(*GRID, spatial_shape=[11, 14, 16])
 
 
+class Prepares(sp.SparseModule):
+    def __init__(self, prepare):
+        super().__init__()
+        self.prepare, self.voxelize = prepare, sp.Voxelize(*GRID)
+
+    def forward(self, points):
+        return self.voxelize(self.prepare(points))
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda p: p[:, :4], lambda p: [p], lambda p: p.float(), lambda p: p * 2, torch.clone],
+    ids=["slice", "list", "method", "operator", "function"],
+)
+def test_points_must_reach_voxelize_as_they_are(prepare, device):
+    with pytest.raises(ValueError, match="uses its points before Voxelize"):
+        sp.capture(Prepares(prepare).to(device), clouds([50], device)[0], max_voxels=50, max_points=50)
+
+
 def test_from_points(device):
     net = sp.SparseSequential(sp.Voxelize(*GRID, 5), UNet(16)).to(device).half().eval()
     captured = sp.capture(net, clouds([400, 300], device), max_voxels=900, max_points=9000)

@@ -35,6 +35,10 @@ if TYPE_CHECKING:
 
 INPUT = "input"
 POINTS = "input.points"
+_TOUCHED_POINTS = (
+    "a model that uses its points before Voxelize cannot be captured or exported. Give Voxelize the model's argument "
+    "as it is, and slice, convert or batch the points before the call"
+)
 
 
 class PaddedSites(SiteSet):
@@ -133,7 +137,7 @@ class Run(TorchDispatchMode):
             x = inputs if isinstance(inputs, Clouds) else self._sparse_input(inputs)
             with self:
                 leaves, self.structure = pytree.tree_flatten(
-                    trace.model(x), is_leaf=lambda leaf: isinstance(leaf, SparseConvTensor)
+                    self._call_model(x), is_leaf=lambda leaf: isinstance(leaf, SparseConvTensor)
                 )
                 self.outputs = [self._output(leaf) for leaf in leaves]
         self._note_constants("the result", self.outputs, self.structure)
@@ -198,6 +202,14 @@ class Run(TorchDispatchMode):
         elif not (padded and name in (*_rowwise.RESHAPES, "native_group_norm")):
             self._note_constants(func, (arguments, result))
         return self._note(func, arguments, result)
+
+    def _call_model(self, x: Any) -> Any:
+        try:
+            return self._trace.model(x)
+        except (TypeError, AttributeError) as error:
+            if isinstance(x, Clouds) and Clouds.__name__ in str(error):  # which is neither a tensor nor a list
+                raise ValueError(_TOUCHED_POINTS) from error
+            raise
 
     def _waits(self, operation: Any, arguments: dict[str, Any]) -> bool:
         """True if the host would have to read a tensor."""
@@ -288,7 +300,7 @@ class Run(TorchDispatchMode):
 
     def _voxelize(self, _: Any, layer: Voxelize, clouds: Any) -> SparseConvTensor:
         if not isinstance(clouds, Clouds):
-            raise self.refusal("a Voxelize on anything but the model's input")
+            raise ValueError(_TOUCHED_POINTS)
         with _disable_current_modes():
             features, indices, count = layer._means(clouds.points, clouds.ends, self._trace.max_voxels)
         x = self._sparse(features, indices, count, layer.spatial_shape, len(clouds.ends))
