@@ -304,6 +304,13 @@ def test_bad_input_is_named_and_the_next_call_is_right(device):
         copy.deepcopy(captured)
 
 
+def test_a_frameworks_arguments_are_pointed_to_a_wrapper(device):
+    x = scan(30, device)
+    for example in {"voxel_features": x.features}, (x.features, x.indices, 2), (x.features, x.indices), [x]:
+        with pytest.raises(TypeError, match="Wrap the model in a module that takes a SparseConvTensor"):
+            sp.capture(LAYERS["subm"](4).to(device), example, max_voxels=30)
+
+
 def test_a_recorded_voxel_count_does_not_take_the_capacity(device):
     layer = sp.SparseConv3d(4, 4, 3, 2, record_voxel_count=True).to(device)
     sp.capture(layer, scan(100, device), max_voxels=1000)

@@ -42,6 +42,13 @@ class Trace:
         }
         self.status = _C.Status()
         self._example = example
+        voxelizes = any(isinstance(module, Voxelize) for module in model.modules())
+        if isinstance(example, Mapping) or (isinstance(example, (list, tuple)) and not voxelizes):
+            raise TypeError(
+                f"the example is a {type(example).__name__}, but must be a SparseConvTensor, or points for a model "
+                "that begins with a Voxelize. Wrap the model in a module that takes a SparseConvTensor: see "
+                '"A framework\'s backbone" in docs/deployment.md'
+            )
         self.inputs: Voxels | Clouds
         with torch.inference_mode(False), torch.no_grad():
             if isinstance(example, SparseConvTensor):
@@ -50,7 +57,7 @@ class Trace:
                 self.inputs = Voxels(example, self.max_voxels)
             else:
                 as_clouds(example)
-                if max_points is None or not any(isinstance(module, Voxelize) for module in model.modules()):
+                if max_points is None or not voxelizes:
                     raise ValueError("a model that takes points needs max_points, and a Voxelize as its first layer")
                 self.inputs = Clouds(example, _limit("max_points", max_points))
         self._max_points = max_points
