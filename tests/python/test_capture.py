@@ -251,6 +251,31 @@ def test_a_constant_on_the_host_may_be_read(device):
     assert_same_bits(sp.capture(net, scan(300, device), max_voxels=400)(x), net(x))
 
 
+@pytest.mark.parametrize("prepare", [lambda net: net, sp.fuse], ids=["plain", "fused"])
+def test_a_refusal_names_the_module(prepare, device):
+    net = sp.SparseSequential(normed(sp.SubMConv3d(4, 4, 3)), nn.Sequential(nn.Softmax(0))).to(device).eval()
+    with pytest.raises(ValueError, match=r"in module 1\.0, aten\._softmax"):
+        sp.capture(prepare(net), scan(30, device), max_voxels=40)
+
+
+def test_dropout_in_training_mode_asks_for_eval(device):
+    net = sp.SparseSequential(sp.SubMConv3d(4, 4, 3), nn.Dropout()).to(device)
+    with pytest.raises(ValueError, match=r"in module 1, .* Call eval\(\)"):
+        sp.capture(net, scan(30, device), max_voxels=40)
+
+
+@pytest.mark.parametrize("alias", [lambda t: t, lambda t: t.data], ids=["itself", "data"])
+def test_an_edited_clone_of_indices_gives_other_sites(alias, device):
+    def moved(y, m):
+        indices = y.indices.clone()
+        alias(indices)[:, 1] += 1
+        return sp.SparseConvTensor(y.features, indices, y.spatial_shape, 2).dense()
+
+    net, x = Apply(moved).to(device).eval(), scan(90, device)
+    x.indices[:, 1] //= 2  # which leaves room to move
+    assert_same_bits(sp.capture(net, x, max_voxels=100)(x), net(x))
+
+
 def test_a_norm_in_training_mode_is_refused():
     with pytest.raises(ValueError, match=r"stem\.1 normalizes by batch statistics"):
         sp.capture(UNet(4), scan(30, "cpu"), max_voxels=40)

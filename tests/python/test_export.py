@@ -252,7 +252,9 @@ class Then(sp.SparseModule):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x.features.sigmoid(), "aten.sigmoid"),
+        (lambda x: x.features.sigmoid(), "in module 2, aten.sigmoid"),
+        (lambda x: x.features.unsqueeze(1), "aten.unsqueeze"),
+        (lambda x: x.indices.clone(), "not made from the input's features"),
         (lambda x: x.features.mean(0), "aten.mean"),
         (lambda x: x.features[:, :2], "aten.slice"),
         (lambda x: x.features.half(), "aten._to_copy"),
@@ -292,6 +294,18 @@ def test_capacities_may_be_passed_back(device, file):
     for argument, limit in LIMITS.items():
         with pytest.raises(ValueError, match=f"{limit} rows, but {argument} is 2000"):
             sp.export(model, points, file, **LIMITS | {argument: 2000}, capacities=written)
+
+
+@needs_program
+def test_cloned_indices_and_a_squeezed_result(device, file, tmp_path):
+    model = after_voxelizer(
+        Then(lambda x: sp.SparseConvTensor(x.features, x.indices.clone(), x.spatial_shape, x.batch_size)),
+        sp.SparseConv3d(4, 4, (4, 1, 1), (4, 1, 1)),
+        sp.SparseConv3d(4, 4, (12, 1, 1)),
+        Then(lambda x: x.dense().squeeze(2)),
+    ).to(device)
+    sp.export(model, cloud(500, 0).to(device), file, **LIMITS)
+    assert_equals_eager(model, file, [cloud(300, 1)], device, tmp_path)
 
 
 def test_refuses_other_dtypes(file):

@@ -6,6 +6,7 @@ which tensors are padded, and refuses every operation that could carry padding i
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -81,6 +82,7 @@ class Step(NamedTuple):
     operation: Any
     arguments: Any
     result: Any
+    place: str  # begins an error about it
 
 
 class Output(NamedTuple):
@@ -158,8 +160,8 @@ class Run(TorchDispatchMode):
 
     def refusal(self, what: str) -> ValueError:
         return ValueError(
-            f"{what} cannot be captured or exported: features have padding rows there, and it could mix them with real "
-            "ones or needs their count on the host. Apply it to the result instead"
+            f"{self._place()}{what} cannot be captured or exported: features have padding rows there, and it could mix "
+            "them with real ones or needs their count on the host. Apply it to the result instead"
         )
 
     def rulebook(self, sites: PaddedSites, window: Window) -> tuple[_C.Rulebook, PaddedSites]:
@@ -184,8 +186,13 @@ class Run(TorchDispatchMode):
         padded = [sites for tensor in tensors_in(arguments) if (sites := self.sites_of(tensor)) is not None]
         if self._trace.inputs.device.type == "cuda" and _crosses_devices(name, arguments):
             raise ValueError(
-                f"{func} copies between the host and the device, which cannot be captured or exported. Keep constants "
-                "in a buffer of the model, and move results after the call"
+                f"{self._place()}{func} copies between the host and the device, which cannot be captured or exported. "
+                "Keep constants in a buffer of the model, and move results after the call"
+            )
+        if padded and name in ("bernoulli", "native_dropout"):
+            raise ValueError(
+                f"{self._place()}{func}, as in dropout during training, cannot be captured or exported. Call eval() on "
+                "the model"
             )
         if self._waits(func, arguments) or len({sites.counter for sites in padded}) > 1:
             raise self.refusal(str(func))
@@ -196,6 +203,11 @@ class Run(TorchDispatchMode):
             if tensor.shape[:1] != (padded[0].rows,) or (name == "expand" and tensor.dim() != args[0].dim()):
                 raise self.refusal(str(func))
             self._mark(tensor, padded[0])
+        if name == "clone" and self._is_unedited_copy(args[0]):
+            self._copies[storage_of(result)] = result, result._version
+        elif func._schema.is_mutable:  # an edit through `data` leaves the version as it was
+            for tensor in tensors_in(result):
+                self._copies.pop(storage_of(tensor), None)
 
         if name == "lift_fresh":  # torch.tensor(...)
             self._note_constants(func, result, repr(result.tolist()))
@@ -210,6 +222,15 @@ class Run(TorchDispatchMode):
             if isinstance(x, Clouds) and Clouds.__name__ in str(error):  # which is neither a tensor nor a list
                 raise ValueError(_TOUCHED_POINTS) from error
             raise
+
+    def _place(self) -> str:
+        """The innermost module that is running. Hooks would tell too, but they keep layers from being fused."""
+        frame = inspect.currentframe()
+        while frame is not None:
+            if frame.f_code.co_name == "forward" and (name := self._names.get(id(frame.f_locals.get("self")))):
+                return f"in module {name}, "
+            frame = frame.f_back
+        return ""
 
     def _waits(self, operation: Any, arguments: dict[str, Any]) -> bool:
         """True if the host would have to read a tensor."""
@@ -246,7 +267,7 @@ class Run(TorchDispatchMode):
             if self._keeps_steps:
                 arguments = pytree.tree_map_only(Tensor, self._as_it_is_now, arguments)
         if self._keeps_steps:
-            self.steps.append(Step(operation, arguments, result))
+            self.steps.append(Step(operation, arguments, result, self._place()))
         return result
 
     def _as_it_is_now(self, tensor: Tensor) -> Tensor:
@@ -320,12 +341,15 @@ class Run(TorchDispatchMode):
                 self._copies[storage_of(indices)] = indices, indices._version
         return indices
 
+    def _is_unedited_copy(self, indices: Tensor) -> bool:
+        copy, version = self._copies.get(storage_of(indices), (None, 0))
+        return copy is indices and indices._version == version
+
     def _sites_from_indices(self, _: Any, indices: Tensor, shape: list[int], batch_size: int) -> PaddedSites:
         parent = self.sites_of(indices)
         if parent is None:
             raise self.refusal("a sparse tensor whose indices do not come from the input's")
-        copy, version = self._copies.get(storage_of(indices), (None, 0))
-        if copy is indices and indices._version == version and (shape, batch_size) == (parent.shape, parent.batch_size):
+        if self._is_unedited_copy(indices) and (shape, batch_size) == (parent.shape, parent.batch_size):
             return parent
         with _disable_current_modes():
             count = _C.count_of(parent.native)

@@ -61,9 +61,11 @@ class _Translator:
         self._held = {storage_of(features): self.nodes[0]}
 
     def add(self, step: Step) -> None:
-        operation, arguments, result = step
+        operation, arguments, result, _ = step
         if not any(map(self._is_traced, _rowwise.tensors_in(arguments))):
             return  # work on weights, whose results the steps take as they are
+        if operation is torch.ops.aten.clone.default and storage_of(arguments["self"]) not in self._held:
+            return  # of indices, and the run knows whether the copy still stands for their sites
         if isinstance(operation, str):
             node = self._native(operation, arguments, result)
         else:
@@ -136,6 +138,10 @@ class _Translator:
             node = self._held.get(storage_of(x))
             keeps_order = result.is_contiguous() and result.dtype is x.dtype
             if node is not None and keeps_order and (node.sites is None or result.shape == x.shape):
+                return node
+        elif name in ("squeeze", "unsqueeze"):
+            node = self._held.get(storage_of(result))
+            if node is not None and node.sites is None:
                 return node
         elif name == "relu":
             return _epilogue(self._sparse(arguments["self"], operation), relu=True)
@@ -215,7 +221,10 @@ def translate(run: Run, outputs: list[Output]) -> tuple[list[Node], list[Node]]:
     for step in run.steps[start + 1 :]:
         if step.operation == "voxelize":
             raise _refusal("a second Voxelize")
-        translator.add(step)
+        try:
+            translator.add(step)
+        except ValueError as error:
+            raise ValueError(f"{step.place}{error}") from None
     results = [translator.output(output) for output in outputs]
     nodes = _needed(translator.nodes, results)
     _fold(nodes, results)
