@@ -308,6 +308,11 @@ def test_cloned_indices_and_a_squeezed_result(device, file, tmp_path):
     assert_equals_eager(model, file, [cloud(300, 1)], device, tmp_path)
 
 
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"there is no folder .*absent$"):
+        sp.export(after_voxelizer(), cloud(50, 0), tmp_path / "absent" / "network.safetensors", **LIMITS)
+
+
 def test_refuses_other_dtypes(file):
     model, points = after_voxelizer(sp.SubMConv3d(4, 4, 3)), cloud(50, 0)
     with pytest.raises(TypeError, match="leave autocast off"), torch.autocast("cpu"):

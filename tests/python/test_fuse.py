@@ -582,6 +582,13 @@ def test_training_is_refused_and_input_gradients_are_right(device):
     torch.testing.assert_close(*(torch.autograd.grad(m(x).features.square().sum(), x.features) for m in (fused, model)))
 
 
+def test_a_tensor_kept_from_training_is_named(device):
+    model = prepared(sp.SparseSequential(Block()), device)
+    model[0].kept = {"features": model(scan(device)).features}
+    with pytest.raises(RuntimeError, match=r"0\.kept holds a tensor that autograd recorded"):
+        sp.fuse(model)
+
+
 def test_bare_layer_and_bad_argument():
     layer, x = prepared(conv()), scan()
     assert_same(sp.fuse(layer)(x), layer(x))

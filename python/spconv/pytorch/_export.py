@@ -134,6 +134,9 @@ def export(
     Returns:
         The capacities in the file, by name.
     """
+    path = Path(path)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     trace = Trace(model, example, max_voxels, max_points, capacities)
     run = trace.checked_run(keeps_steps=True)
     try:
@@ -141,6 +144,6 @@ def export(
             network, tensors = _describe(run, trace)
     finally:
         run.release()
-    _write(Path(path), network, tensors)
+    _write(path, network, tensors)
     parts = [network.get("voxelizer", {}), network["input"], *network["rulebooks"]]
     return {part["name"]: part["capacity"] for part in parts if "capacity" in part}

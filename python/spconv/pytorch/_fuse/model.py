@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,6 +15,7 @@ from spconv.pytorch._fuse.layers import join, unfused_class
 from spconv.pytorch._fuse.recording import Kind, Recording, Unprovable, step
 from spconv.pytorch._fuse.sandbox import record
 from spconv.pytorch._norm import calls_may_be_skipped
+from spconv.pytorch._rowwise import tensors_in
 from spconv.pytorch.core import SparseConvTensor, _is_traced
 from spconv.pytorch.modules import is_sparse_conv
 
@@ -29,7 +31,7 @@ def fuse(model: _Model) -> _Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse takes a torch.nn.Module, got {type(model).__name__}")
-    fused = copy.deepcopy(model)
+    fused = _copy(model)
     fused.eval()
     fused.requires_grad_(False)
     for module in fused.modules():
@@ -38,6 +40,20 @@ def fuse(model: _Model) -> _Model:
             module.__class__ = _fused_class(unfused_class(module))  # type: ignore[arg-type]
             vars(module)["_fused_program"] = program
     return fused
+
+
+def _copy(model: _Model) -> _Model:
+    try:
+        return copy.deepcopy(model)
+    except RuntimeError as error:
+        for path, module in model.named_modules():
+            for name, value in chain(module._buffers.items(), vars(module).items()):
+                if not all(tensor.is_leaf for tensor in tensors_in(value)):
+                    raise RuntimeError(
+                        f"fuse copies the model, but {join(path, name)} holds a tensor that autograd recorded, which "
+                        "PyTorch cannot copy. Detach or delete it first"
+                    ) from error
+        raise
 
 
 @dataclass(frozen=True)
