@@ -1,4 +1,4 @@
-"""Captured models against eager ones. The CPU follows the same rules without a graph."""
+"""Captured models against eager ones. The CPU runs on the same padded arrays, without a graph."""
 
 import copy
 import gc

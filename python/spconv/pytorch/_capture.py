@@ -136,8 +136,8 @@ def capture(
     """Records a model for inference, rulebooks included, as one CUDA graph.
 
     Results are trimmed to their true rows and are the caller's to keep. An input or a layer with more rows than its
-    capacity raises `CapacityError`, which names it and the rows needed. On the CPU there is no graph, and the model
-    runs by the same rules.
+    capacity raises `CapacityError`, which names it and the rows needed. On the CPU there is no graph, and each
+    call runs the model on padded arrays.
 
     Args:
         model: in `eval()`, and best made by `fuse`. It takes one argument, and returns tensors and sparse tensors,
