@@ -74,6 +74,8 @@ double saving_by_sorting(const Device& device, const Product& product, Kernel ke
 const Table::Sorted* sorted_rows(const Context& context, const Convolution& conv, const Product& product,
                                  Kernel kernel) {
   if (conv.row_order == RowOrder::kNatural) return nullptr;
+  // A table that is sorted already needs no estimate.
+  if (const Table::Sorted* sorted = product.table.sorted_if_worthwhile(context, 0)) return sorted;
   // Layers come in runs on the same sites, so the saving is likely to come again.
   const double uses = conv.rulebook->submanifold().centre >= 0 && kernel != Kernel::kNarrow ? 2 : 1;
   const double saving = conv.row_order == RowOrder::kSorted

@@ -1,8 +1,8 @@
 #include "spconv/rulebook.h"
 
-#include "bytes.h"
 #include "portable/for_each.h"
 #include "portable/index_build.h"
+#include "portable/scalar.h"
 #include "require.h"
 
 namespace spconv {
@@ -12,10 +12,17 @@ using namespace detail;
 namespace {
 constexpr int kLast = kMaxDims - 1;
 
+// A launch costs the host less than cudaMemsetAsync does.
+struct FillHoles {
+  Pack<int32_t, 4>* entries;
+
+  SPCONV_HD void operator()(int64_t quad) const { entries[quad] = {-1, -1, -1, -1}; }
+};
+
 Buffer<int32_t> empty_entries(const Context& context, int taps, int64_t rows) {
   const int64_t size = taps * Table::pitch_for(rows);
   Buffer<int32_t> entries(context, size);
-  fill_bytes(context, entries.on(context), 0xff, size * sizeof(int32_t));
+  for_each(context, size / 4, FillHoles{reinterpret_cast<Pack<int32_t, 4>*>(entries.on(context))});
   return entries;
 }
 
