@@ -1,4 +1,4 @@
-// The registered operators: torch.compile's way in. Their fake kernels and derivatives are in _operators.py.
+// The registered operators: torch.compile's way in. Their fake kernels and derivatives are in _ops/operators.py.
 //
 // A rulebook travels as tensors: its padded table, and first_row, which is empty without submanifold duplicates. The
 // operators check their shapes but trust their entries, which must come from the rulebook operator.
@@ -127,7 +127,7 @@ void define(torch::Library& library, const std::string& schema, Function* functi
 }  // namespace
 
 TORCH_LIBRARY(spconv, library) {
-  library.set_python_module("spconv.pytorch._operators");
+  library.set_python_module("spconv.pytorch._ops.operators");
   define(library,
          "rulebook(Tensor indices, SymInt[] shape, SymInt batch_size, int kind, int[] kernel, int[] stride, "
          "int[] padding, int[] dilation, int[] output_padding, int least_rows) "

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from spconv._v1.tensor import SharedKeys, assignable_copy
 from spconv.core import ConvAlgo
 from spconv.pytorch import conv
-from spconv.pytorch._layer import Plan
-from spconv.pytorch._window import Size
+from spconv.pytorch._layers.windowed import Plan
+from spconv.pytorch._sparse.window import Size
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import SparseModule
 

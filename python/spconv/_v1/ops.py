@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
-from spconv.pytorch._window import Size
+from spconv.pytorch._sparse.window import Size
 from spconv.pytorch.ops import get_conv_output_size, get_deconv_output_size
 from spconv.utils._boxes import nms
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import core
-from spconv.pytorch._entries import Entry
-from spconv.pytorch._layer import Plan, WindowedLayer
+from spconv.pytorch._layers.windowed import Plan, WindowedLayer
+from spconv.pytorch._sparse.entries import Entry
 
 
 class SparseConvTensor(core.SparseConvTensor):

@@ -2,15 +2,29 @@
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
-from spconv.pytorch import conv, core, functional, hash, identity, modules, ops, pool, spatial, tables, utils
-from spconv.pytorch._capture import capture
-from spconv.pytorch._checkpoint import convert_state_dict
-from spconv.pytorch._export import export
+from spconv.pytorch import (
+    _moved,  # noqa: F401 (importing it lets old pickles load)
+    conv,
+    core,
+    functional,
+    hash,
+    identity,
+    modules,
+    ops,
+    pool,
+    spatial,
+    tables,
+    utils,
+)
+from spconv.pytorch._deploy.capture import capture
+from spconv.pytorch._deploy.export import export
 from spconv.pytorch._fuse import fuse
-from spconv.pytorch._onto import SparseConvOnto1d, SparseConvOnto2d, SparseConvOnto3d, SparseConvOnto4d
+from spconv.pytorch._layers.checkpoint import convert_state_dict
+from spconv.pytorch._layers.voxelize import Voxelize
 from spconv.pytorch._profile import profile
-from spconv.pytorch._samples import SparseInstanceNorm, broadcast_add, broadcast_mul, split_batch
-from spconv.pytorch._unpool import (
+from spconv.pytorch._toolbox.onto import SparseConvOnto1d, SparseConvOnto2d, SparseConvOnto3d, SparseConvOnto4d
+from spconv.pytorch._toolbox.samples import SparseInstanceNorm, broadcast_add, broadcast_mul, split_batch
+from spconv.pytorch._toolbox.unpool import (
     SparseAvgUnpool1d,
     SparseAvgUnpool2d,
     SparseAvgUnpool3d,
@@ -20,7 +34,6 @@ from spconv.pytorch._unpool import (
     SparseMaxUnpool3d,
     SparseMaxUnpool4d,
 )
-from spconv.pytorch._voxelize import Voxelize
 from spconv.pytorch.conv import (
     SparseConv1d,
     SparseConv2d,

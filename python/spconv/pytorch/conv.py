@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from spconv import constants
 from spconv._native import _C
 from spconv.core import Activation, ConvAlgo
-from spconv.pytorch._checkpoint import convert_on_load, weight_shape
-from spconv.pytorch._layer import Plan, WindowedLayer
-from spconv.pytorch._norm import native_arguments, normalize
-from spconv.pytorch._window import Size
+from spconv.pytorch._layers.checkpoint import convert_on_load, weight_shape
+from spconv.pytorch._layers.norm import native_arguments, normalize
+from spconv.pytorch._layers.windowed import Plan, WindowedLayer
+from spconv.pytorch._sparse.window import Size
 from spconv.pytorch.core import SparseConvTensor, _check_sparse, _is_traced
 
 _NATIVE = ConvAlgo.Native
@@ -122,9 +122,9 @@ class SparseConvolution(WindowedLayer):
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """`add_input`'s features are added to the result, row by row, before the activation."""
         if _is_traced():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.conv(self, input, add_input)
+            return symbolic.conv(self, input, add_input)
         return self._forward(input, add_input, None, False)
 
     _fusable_forward = forward

@@ -15,9 +15,9 @@ from torch.utils import _pytree
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
-from spconv.pytorch._entries import Entry, ImplicitGemmIndiceData, IndiceData
-from spconv.pytorch._sites import Coordinates, SiteSet
-from spconv.pytorch._window import expand_nd
+from spconv.pytorch._sparse.entries import Entry, ImplicitGemmIndiceData, IndiceData
+from spconv.pytorch._sparse.sites import Coordinates, SiteSet
+from spconv.pytorch._sparse.window import expand_nd
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -78,9 +78,9 @@ def _integers(values: Iterable[Any]) -> list[int]:
 
 def _batch_size(value: Any) -> int:
     if _is_traced():
-        from spconv.pytorch import _compile
+        from spconv.pytorch._ops import symbolic
 
-        return _compile.batch_size(value)
+        return symbolic.batch_size(value)
     return int(value)
 
 
@@ -236,9 +236,9 @@ class SparseConvTensor:
     def dense(self, channels_first: bool = True) -> Tensor:
         """A contiguous [batch, channels, *spatial] or [batch, *spatial, channels] tensor, zero at inactive sites."""
         if _is_traced():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.dense(self, channels_first)
+            return symbolic.dense(self, channels_first)
         if _tracing_state():
             raise _tracing_error()
         return _C.dense(self._features, self._sites()[1].native, channels_first)
@@ -246,9 +246,9 @@ class SparseConvTensor:
     def replace_feature(self, feature: Tensor) -> Self:
         """A new tensor with these features, and the same `indices` and `indice_dict` objects."""
         if is_dynamo_compiling():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.replace_feature(self, feature)
+            return symbolic.replace_feature(self, feature)
         out = object.__new__(type(self))
         state = self.__dict__.copy()
         state["_features"] = feature
@@ -317,9 +317,9 @@ class SparseConvTensor:
     def __dir__(self) -> Iterable[str]:
         """Frameworks look for `replace_feature` here, and the compiler cannot trace `object.__dir__`."""
         if is_dynamo_compiling():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.attribute_names(self)
+            return symbolic.attribute_names(self)
         return object.__dir__(self)
 
     def __repr__(self) -> str:
@@ -332,9 +332,9 @@ class SparseConvTensor:
     def _sites(self) -> tuple[Coordinates, SiteSet]:
         """The sites as they are now, and the coordinates that an output on the same sites should carry."""
         if _is_traced():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.eagerly(self._sites)
+            return symbolic.eagerly(self._sites)
         coordinates = self._coordinates
         sites = coordinates.unedited_sites()
         if sites is None or sites.shape != self._shape or sites.batch_size != self.batch_size:
@@ -365,9 +365,9 @@ class SparseConvTensor:
         if not isinstance(other, SparseConvTensor):
             return other
         if _is_traced():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.addend(self, other)
+            return symbolic.addend(self, other)
         if not self._has_sites_of(other):
             raise ValueError(
                 f"+ needs the same sites in the same order, and those of {self} and {other} differ; "

@@ -8,7 +8,7 @@ from torch import Tensor
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
-from spconv.pytorch._pairs import rulebook_of
+from spconv.pytorch._sparse.pairs import rulebook_of
 from spconv.pytorch.core import SparseConvTensor, _check_features, _tracing_error, _tracing_state
 
 __all__ = [

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, bfloat16, float16, nn
 
-from spconv.pytorch import _traced_norm  # noqa: F401 (importing it registers a kernel)
-from spconv.pytorch._norm import calls_may_be_skipped, is_plain, normalize
+from spconv.pytorch._layers.norm import calls_may_be_skipped, is_plain, normalize
+from spconv.pytorch._ops import traced_norm  # noqa: F401 (importing it registers a kernel)
 from spconv.pytorch.core import SparseConvTensor, _check_sparse, _is_traced
 
 if TYPE_CHECKING:
@@ -158,9 +158,9 @@ class SparseSequential(SparseModule):
 
     def forward(self, input: Any) -> Any:
         if _is_traced():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.sequential(self, input)
+            return symbolic.sequential(self, input)
         if calls_may_be_skipped():
             return self._forward_fused(self._modules.values(), input)
         for module in self._modules.values():

@@ -12,9 +12,9 @@ from torch import Tensor
 from spconv import constants
 from spconv._native import _C
 from spconv.core import ConvAlgo
-from spconv.pytorch._pairs import pairs_of, rulebook_of
-from spconv.pytorch._sites import SiteSet
-from spconv.pytorch._window import Size, window_of
+from spconv.pytorch._sparse.pairs import pairs_of, rulebook_of
+from spconv.pytorch._sparse.sites import SiteSet
+from spconv.pytorch._sparse.window import Size, window_of
 from spconv.pytorch.core import _check_indices, _integers, _tracing_error, _tracing_state
 
 __all__ = ["ConvAlgo", "get_conv_output_size", "get_deconv_output_size", "get_indice_pairs", "indice_conv"]

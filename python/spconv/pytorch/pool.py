@@ -10,12 +10,12 @@ from torch import Tensor
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
-from spconv.pytorch._eager import eager_only
-from spconv.pytorch._entries import Entry
-from spconv.pytorch._layer import Plan, WindowedLayer
-from spconv.pytorch._lookup import pairs_by_window
-from spconv.pytorch._reduce import sum_rows, widened
-from spconv.pytorch._window import Size
+from spconv.pytorch._layers.windowed import Plan, WindowedLayer
+from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._sparse.entries import Entry
+from spconv.pytorch._sparse.window import Size
+from spconv.pytorch._toolbox.lookup import pairs_by_window
+from spconv.pytorch._toolbox.reduce import sum_rows, widened
 from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse, _is_traced
 from spconv.pytorch.modules import SparseModule
 
@@ -48,9 +48,9 @@ class _SparseMaxPool(WindowedLayer):
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         if _is_traced():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.max_pool(self, input)
+            return symbolic.max_pool(self, input)
         out, rulebook = self._route(input, self._plan_for(input))
         out._features = _C.max_pool(input._features, rulebook, self.floor_at_zero)
         return out
@@ -84,9 +84,9 @@ class _SparseAvgPool(_LinearPool):
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         if _is_traced():
-            from spconv.pytorch import _compile
+            from spconv.pytorch._ops import symbolic
 
-            return _compile.avg_pool(self, input)
+            return symbolic.avg_pool(self, input)
         out, rulebook = self._route(input, self._plan_for(input))
         out._features = _C.avg_pool(input._features, rulebook)
         return out

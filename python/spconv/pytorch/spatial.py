@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spconv.pytorch._eager import eager_only
+from spconv.pytorch._ops.eager_only import eager_only
 from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse, _tracing_error, _tracing_state
 from spconv.pytorch.functional import sparse_add
 from spconv.pytorch.modules import SparseModule

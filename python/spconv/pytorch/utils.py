@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from spconv._native import _C
-from spconv.pytorch._points import points_to_voxels, voxels_to_points
-from spconv.pytorch._quantize import (
+from spconv.pytorch._sparse.sites import check_rows
+from spconv.pytorch._toolbox.cells import (
     Placement,
     batched_coordinates,
     from_array,
@@ -19,7 +19,7 @@ from spconv.pytorch._quantize import (
     tensor_from_cells,
     tensor_from_points,
 )
-from spconv.pytorch._sites import check_rows
+from spconv.pytorch._toolbox.points import points_to_voxels, voxels_to_points
 
 __all__ = [
     "Placement",

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from spconv.pytorch._fuse.recording import Recording, Role, operands, step
-from spconv.pytorch._layer import WindowedLayer
-from spconv.pytorch._norm import normalize
+from spconv.pytorch._layers.norm import normalize
+from spconv.pytorch._layers.windowed import WindowedLayer
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 

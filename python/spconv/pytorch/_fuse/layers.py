@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from spconv.pytorch._fuse.recording import Kind, Recording, Role, Step, Symbol, Unprovable, step
-from spconv.pytorch._norm import is_plain
+from spconv.pytorch._layers.norm import is_plain
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.identity import Identity
 from spconv.pytorch.modules import (

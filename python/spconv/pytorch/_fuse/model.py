@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from spconv.pytorch._deploy.rowwise import tensors_in
 from spconv.pytorch._fuse.folding import Folded, Left, fold
 from spconv.pytorch._fuse.layers import join, unfused_class
 from spconv.pytorch._fuse.recording import Kind, Recording, Unprovable, step
 from spconv.pytorch._fuse.sandbox import record
-from spconv.pytorch._norm import calls_may_be_skipped
-from spconv.pytorch._rowwise import tensors_in
+from spconv.pytorch._layers.norm import calls_may_be_skipped
 from spconv.pytorch.core import SparseConvTensor, _is_traced
 from spconv.pytorch.modules import is_sparse_conv
 

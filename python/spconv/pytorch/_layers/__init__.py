@@ -1,0 +1,1 @@
+"""What the layers share: windows, norms and checkpoint layouts."""

@@ -1,0 +1,87 @@
+"""The voxelizer as a model's first layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spconv._native import _C
+from spconv.pytorch._sparse.sites import check_rows
+from spconv.pytorch.core import SparseConvTensor, _integers, _tracing_error, _tracing_state
+from spconv.pytorch.modules import SparseModule
+from spconv.pytorch.utils import _limit
+
+
+def as_clouds(points: Any) -> list[Tensor]:
+    """One cloud or several, checked to be alike."""
+    clouds = list(points) if isinstance(points, (list, tuple)) else [points]
+    if not clouds:
+        raise ValueError("there must be at least one cloud")
+    for cloud in clouds:
+        if not isinstance(cloud, Tensor):
+            raise TypeError(f"points must be a tensor or a list of tensors, got {type(cloud).__name__}")
+        if cloud.dim() != 2:
+            raise ValueError(f"a cloud must be [points, features], got {list(cloud.shape)}")
+    kinds = [(cloud.shape[1], cloud.dtype, cloud.device) for cloud in clouds]
+    if len(set(kinds)) > 1:
+        raise ValueError(f"the clouds must agree in columns, dtype and device, got {kinds}")
+    return clouds
+
+
+class Voxelize(SparseModule):
+    """From a cloud [points, features], or a list of them, to a sparse tensor of each voxel's mean point.
+
+    The voxels and their order are those of `PointToVoxel`, sample after sample. The features take the module's dtype,
+    so that `half()` on a model leaves its points in fp32. There is no gradient.
+
+    Args:
+        vsize_xyz: The size of a voxel on 1 to 4 axes, in the order of a point's columns.
+        coors_range_xyz: The lower corner of the grid, then the upper corner.
+        max_num_points_per_voxel: How many of a voxel's first points make its mean. By default all do.
+        spatial_shape: The result's, in zyx order, where it is to be larger than the grid.
+    """
+
+    _like: Tensor
+
+    def __init__(
+        self,
+        vsize_xyz: Sequence[float],
+        coors_range_xyz: Sequence[float],
+        max_num_points_per_voxel: int | None = None,
+        spatial_shape: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.vsize_xyz = [float(size) for size in vsize_xyz]
+        self.coors_range_xyz = [float(bound) for bound in coors_range_xyz]
+        limit = max_num_points_per_voxel
+        self.max_num_points_per_voxel = None if limit is None else _limit("max_num_points_per_voxel", limit)
+        grid = _C.voxel_grid_shape(self.vsize_xyz, self.coors_range_xyz)[::-1]
+        self.spatial_shape = grid if spatial_shape is None else _integers(spatial_shape)
+        if len(self.spatial_shape) != len(grid) or any(a < b for a, b in zip(self.spatial_shape, grid, strict=True)):
+            raise ValueError(f"spatial_shape {self.spatial_shape} does not hold the grid of {grid} voxels")
+        self.register_buffer("_like", torch.empty(0), persistent=False)
+
+    def extra_repr(self) -> str:
+        return f"{self.vsize_xyz}, {self.coors_range_xyz}, spatial_shape={self.spatial_shape}"
+
+    def forward(self, points: Tensor | Sequence[Tensor]) -> SparseConvTensor:
+        if _tracing_state():
+            raise _tracing_error()
+        return self._voxelize(points)
+
+    def _voxelize(self, points: Any) -> SparseConvTensor:
+        clouds = as_clouds(points)
+        joined = clouds[0] if len(clouds) == 1 else torch.cat(clouds)
+        check_rows("points", joined)
+        ends = torch.tensor(list(accumulate(map(len, clouds))), dtype=torch.int32, device=joined.device)
+        features, indices, count = self._means(joined, ends, len(joined))
+        rows = int(count)
+        return SparseConvTensor(features[:rows], indices[:rows], self.spatial_shape, len(clouds))
+
+    def _means(self, points: Tensor, ends: Tensor, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
+        limit = self.max_num_points_per_voxel or 0
+        return _C.voxel_means(points, ends, self.vsize_xyz, self.coors_range_xyz, capacity, limit, self._like)

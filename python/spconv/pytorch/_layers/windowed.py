@@ -1,0 +1,221 @@
+"""What convolutions and poolings share: a window, and the rules by which it finds its rulebook and output sites."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from spconv._native import _C
+from spconv.core import Activation, ConvAlgo
+from spconv.pytorch._sparse.entries import Entry, ImplicitGemmIndiceData, IndiceData
+from spconv.pytorch._sparse.sites import Forecast, SiteSet
+from spconv.pytorch._sparse.window import Size, expand_nd, window_of
+from spconv.pytorch.core import SparseConvTensor, _tracing_error, _tracing_state
+from spconv.pytorch.modules import SparseModule
+
+_SIZES = ("kernel_size", "stride", "padding", "dilation", "output_padding")
+_SETTINGS = frozenset((*_SIZES, "subm", "transposed", "inverse", "groups", "indice_key", "algo", "act_type"))
+_VOXEL_COUNT = "max_num_voxels_during_training"
+_NATIVE = ConvAlgo.Native
+
+
+class Plan:
+    """A layer's settings and what follows from them, gathered once: reading a module's attributes is slow.
+
+    Assigning a setting drops the plan. The sizes are lists that may also be edited in place, hence `live_sizes`.
+    """
+
+    def __init__(self, layer: WindowedLayer) -> None:
+        for name, least in zip(_SIZES, (1, 1, 0, 1, 0), strict=True):
+            if min(getattr(layer, name)) < least and not (layer.subm and name in ("stride", "padding")):
+                raise ValueError(f"{name} must be at least {least} on every axis, got {getattr(layer, name)}")
+        self.live_sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.output_padding
+        self.sizes = tuple(size[:] for size in self.live_sizes)
+        self.ndim = layer.ndim
+        self.window = window_of(layer.ndim, *self.live_sizes, layer.subm, layer.transposed)
+        self.forecast = Forecast()
+        self.key = layer.indice_key
+        self.inverse = layer.inverse
+        self.is_grouped = layer.groups != 1
+        self.algo = layer._algo_used()
+        self.activates = getattr(layer, "act_type", None) not in (None, Activation.None_)
+        self.is_pointwise = math.prod(layer.kernel_size) == 1 and (layer.subm or layer._keeps_sites())
+        # Every spconv release reads such a weight's memory as [in, out], whatever its shape says.
+        self.reads_weight_as_matrix = self.is_pointwise and not self.is_grouped
+        self.weight_is_native = layer._layout == "KRSC"
+        self.identity = window_of(layer.ndim, 1, subm=True)
+
+
+def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    state_dict.setdefault(prefix + _VOXEL_COUNT, getattr(layer, _VOXEL_COUNT))
+
+
+class WindowedLayer(SparseModule):
+    _layout: ClassVar[str] = "KRSC"  # of the weight, in layers that have one
+    _plan: Plan | None = None
+
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: Size,
+        stride: Size,
+        padding: Size,
+        dilation: Size,
+        indice_key: Hashable,
+        algo: ConvAlgo | None,
+        record_voxel_count: bool,
+        name: str | None,
+        *,
+        output_padding: Size = 0,
+        subm: bool = False,
+        transposed: bool = False,
+        inverse: bool = False,
+        groups: int = 1,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        if not 1 <= ndim <= 4:
+            raise ValueError(f"ndim must be 1 to 4, got {ndim}")
+        self.ndim = ndim
+        self.kernel_size = expand_nd(ndim, kernel_size)
+        self.stride = expand_nd(ndim, stride)
+        self.padding = expand_nd(ndim, padding)
+        self.dilation = expand_nd(ndim, dilation)
+        self.output_padding = expand_nd(ndim, output_padding)
+        self.subm = subm
+        self.transposed = transposed
+        self.inverse = inverse
+        self.groups = groups
+        self.indice_key = indice_key
+        self.algo = ConvAlgo.MaskImplicitGemm if algo is None else ConvAlgo(algo)
+        self.record_voxel_count = record_voxel_count
+        if record_voxel_count and not subm and not inverse:
+            self.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32, device=device))
+            self._register_load_state_dict_pre_hook(_default_voxel_count, with_module=True)  # type: ignore[no-untyped-call]
+        self._current_plan()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and "ndim" in self.__dict__:
+            self.__dict__.pop("_plan", None)
+            value = expand_nd(self.ndim, value) if name in _SIZES else value
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self.__dict__.copy()
+        for transient in ("_plan", "_compiled_call_impl"):
+            state.pop(transient, None)
+        return state
+
+    def get_max_num_voxels(self) -> Tensor | None:
+        """With `record_voxel_count`, int32 [1]: the most rows that this layer has produced."""
+        return self._buffers.get(_VOXEL_COUNT)
+
+    def extra_repr(self) -> str:
+        shown = {"kernel_size": self.kernel_size}
+        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0)):
+            if set(getattr(self, name)) != {default}:
+                shown[name] = getattr(self, name)
+        text = ", ".join(f"{name}={value}" for name, value in shown.items())
+        return text if self.indice_key is None else f"{text}, indice_key={self.indice_key!r}"
+
+    def _keeps_sites(self) -> bool:
+        """With a kernel of one tap: whether the output lies on the input's rows."""
+        return set(self.stride) == {1} and set(self.padding) == {0}
+
+    def _algo_used(self) -> ConvAlgo:
+        return self.algo
+
+    def _current_plan(self) -> Plan:
+        plan = self._plan
+        if plan is None or plan.sizes != plan.live_sizes:
+            plan = self.__dict__["_plan"] = Plan(self)
+        return plan
+
+    def _plan_for(self, x: SparseConvTensor) -> Plan:
+        plan = self._plan
+        if plan is None or plan.sizes != plan.live_sizes:
+            plan = self._current_plan()
+        if not isinstance(x, SparseConvTensor):
+            raise TypeError(f"{type(self).__name__} takes a SparseConvTensor, got {type(x).__name__}")
+        if len(x._shape) != plan.ndim:
+            raise ValueError(
+                f"{type(self).__name__} takes {self.ndim} spatial axes and indices [rows, {1 + self.ndim}], "
+                f"got spatial_shape {x._shape} and indices {list(x.indices.shape)}"
+            )
+        if _tracing_state():
+            raise _tracing_error()
+        return plan
+
+    def _route(self, x: SparseConvTensor, plan: Plan) -> tuple[SparseConvTensor, _C.Rulebook]:
+        """The output, still holding the input's features, and the rulebook that leads to it."""
+        out = x.replace_feature(x._features)
+        entries = out.indice_dict = x.indice_dict.copy()
+        key = plan.key
+        entry = None if key is None else entries.get(key)
+        if plan.inverse:
+            self._check_inverse(x, entry, plan)
+            assert entry is not None
+            out._move_to(entry._input)
+        elif entry is None:
+            return out, self._build(x, out, plan)
+        elif entry._window is plan.window and plan.window.is_submanifold:
+            sites = entry._input
+            if x._shape != sites.shape or x._coordinates.sites is not sites:
+                self._check_sites(x, sites)
+        elif self.subm:
+            raise ValueError(
+                f"indice_key {key!r} holds a rulebook for {entry._window}, but this layer has {plan.window}"
+            )
+        else:
+            raise ValueError(f"indice_key {key!r} is in use already, and only submanifold layers can share one")
+        return out, entry._rulebook
+
+    def _build(self, x: SparseConvTensor, out: SparseConvTensor, plan: Plan) -> _C.Rulebook:
+        """Puts `out` on the window's output sites, and stores the rulebook under the layer's key."""
+        coordinates, sites = x._sites()
+        rulebook, output = sites.rulebook(plan.window, plan.forecast)
+        if output is sites:
+            out._coordinates = coordinates
+        else:
+            out._move_to(output)
+            if self.record_voxel_count and not output.is_padded and (count := self.get_max_num_voxels()) is not None:
+                count.clamp_(min=output.rows)
+        if plan.key is not None:
+            entry = out.indice_dict[plan.key] = self._new_entry(x, plan)
+            entry._input, entry._output, entry._rulebook = sites, output, rulebook
+        return rulebook
+
+    def _new_entry(self, x: SparseConvTensor, plan: Plan) -> Entry:
+        algo = x.force_algo or plan.algo
+        return (IndiceData if algo is _NATIVE else ImplicitGemmIndiceData)(plan.window, plan.sizes, algo)
+
+    def _missing_key(self, x: SparseConvTensor) -> ValueError:
+        return ValueError(
+            f"an inverse convolution needs an earlier layer with its indice_key {self.indice_key!r}; "
+            f"the input has the keys {list(x.indice_dict)}"
+        )
+
+    def _check_inverse(self, x: SparseConvTensor, entry: Entry | None, plan: Plan) -> None:
+        if entry is None:
+            raise self._missing_key(x)
+        if entry._window.is_submanifold or entry._window.kernel != plan.window.kernel:
+            raise ValueError(
+                f"indice_key {self.indice_key!r} holds a rulebook for {entry._window}, but this inverse convolution "
+                f"needs a layer that is not submanifold, with kernel {self.kernel_size}"
+            )
+        self._check_sites(x, entry._output)
+
+    def _check_sites(self, x: SparseConvTensor, sites: SiteSet) -> None:
+        """A key is the caller's word that the coordinates are the same, so only their count and grid are compared."""
+        rows = x._features.shape[0]
+        if x._coordinates.sites is not sites and len(x.indices) != rows:
+            raise ValueError(f"features have {rows} rows but indices have {len(x.indices)}")
+        if rows != sites.rows or x._shape != sites.shape:
+            raise ValueError(
+                f"indice_key {self.indice_key!r} holds a rulebook for {sites.rows} rows in spatial_shape "
+                f"{sites.shape}, but the input has {rows} rows in {x._shape}"
+            )

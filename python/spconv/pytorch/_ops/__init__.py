@@ -1,0 +1,1 @@
+"""The operations that layers call, and the back ends that run them."""

@@ -1,0 +1,165 @@
+"""What is known about a tensor's sites, and for how long it stays true.
+
+A `SiteSet` is an immutable snapshot, so the rulebooks cached on it cannot go stale. `Coordinates` ties the `indices`
+tensor, which callers may edit, to its latest snapshot. Nothing here forms a reference cycle: rulebooks are large, and
+must be freed as soon as the last tensor that needs them is.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from spconv._native import _C
+from spconv.pytorch._sparse.window import Window, window_of
+
+_MAX_ROWS = 2**31 - 1024  # kMaxRows
+
+
+def check_rows(name: str, tensor: Tensor) -> None:
+    """The core refuses too many rows as well, but only after a strided tensor has been copied for it."""
+    if tensor.shape[0] > _MAX_ROWS:
+        raise ValueError(f"{name} have {tensor.shape[0]} rows; the limit is {_MAX_ROWS}")
+
+
+class Forecast:
+    """The window that next created sites from a layer's output, the last time that the layer ran.
+
+    Creating sites means waiting for their count. If the search is queued as soon as its input sites exist, ahead of the
+    convolutions on them, the wait no longer drains the queue. Going by the last run finds the next such layer however
+    the model is written. A wrong forecast costs one unused search, and results never depend on it.
+    """
+
+    __slots__ = ("window",)
+
+    def __init__(self) -> None:
+        self.window: Window | None = None
+
+
+class SiteSet:
+    """Immutable sites, with the rulebooks built on them."""
+
+    __slots__ = (
+        "__weakref__",
+        "_children",
+        "_forecast",
+        "_rulebooks",
+        "_started",
+        "batch_size",
+        "native",
+        "origin",
+        "rows",
+        "shape",
+    )
+
+    is_padded: ClassVar[bool] = False
+    """True if `rows` is a capacity."""
+
+    origin: _C.Rulebook
+    """The rulebook that created these sites, if one did."""
+
+    def __init__(self, native: _C.Sites, batch_size: int) -> None:
+        self.native = native
+        self.rows = native.rows
+        self.shape = native.shape
+        self.batch_size = batch_size
+        self._rulebooks: dict[Window, _C.Rulebook] = {}
+        # Weak, or a network's input would keep the rulebooks of every level alive.
+        self._children: dict[Window, weakref.ref[SiteSet]] = {}
+        self._started: dict[Window, _C.RulebookBuilder] = {}
+        self._forecast: Forecast | None = None
+
+    @staticmethod
+    def of(indices: Tensor, shape: list[int], batch_size: int) -> SiteSet:
+        check_rows("indices", indices)
+        return SiteSet(_C.Sites(indices, shape, batch_size), batch_size)
+
+    def rulebook(self, window: Window, forecast: Forecast | None = None) -> tuple[_C.Rulebook, SiteSet]:
+        """The window's rulebook on these sites, and its output sites."""
+        if window.is_submanifold:
+            rulebook = self._rulebooks.get(window)
+            if rulebook is None:
+                if self._forecast is None and forecast is not None:
+                    self._look_ahead(forecast)
+                rulebook = self._rulebooks[window] = _C.Rulebook(self.native, window.native)
+            return rulebook, self
+
+        known = self._children.get(window)
+        child = None if known is None else known()
+        if child is None:
+            builder = self._started.pop(window, None)
+            rulebook = _C.Rulebook(self.native, window.native) if builder is None else builder.finish()
+            child = SiteSet(rulebook.output_sites, self.batch_size)
+            child.origin = rulebook
+            self._children[window] = weakref.ref(child)
+            if self._forecast is not None and self._forecast.window is None:
+                self._forecast.window = window
+            if forecast is not None:
+                child._look_ahead(forecast)
+        return child.origin, child
+
+    def distinct(self) -> tuple[Tensor, Tensor]:
+        """The first row on each site, as int64, and the indices of those rows; in ascending order of site."""
+        rulebook = _C.Rulebook(self.native, window_of(len(self.shape), 1).native)  # no forecast should learn of it
+        return rulebook.table()[0].long(), rulebook.output_sites.indices()
+
+    def _look_ahead(self, forecast: Forecast) -> None:
+        # The forecast is used up, and whichever layer does come next renews it.
+        window, forecast.window = forecast.window, None
+        self._forecast = forecast
+        if window is not None:
+            try:  # noqa: SIM105 (contextlib.suppress would cost a microsecond)
+                self._started[window] = _C.RulebookBuilder(self.native, window.native)
+            except (ValueError, RuntimeError):
+                pass  # if that layer is reached, it raises this itself
+
+
+class Coordinates:
+    """An `indices` tensor, shared by the sparse tensors that alias it, and the snapshot last taken of it."""
+
+    __module__ = "spconv.pytorch._sites"  # torch.load's list of safe classes goes by the name that was stored
+    __slots__ = ("indices", "sites", "version")
+
+    def __init__(self, indices: Tensor | None, sites: SiteSet | None = None) -> None:
+        self.indices = indices  # None until someone reads it, and until then no one can have edited it
+        self.sites = sites
+        self.version = -1
+
+    def tensor(self) -> Tensor:
+        if self.indices is None:
+            if is_dynamo_compiling():
+                from spconv.pytorch._ops import symbolic
+
+                return symbolic.indices_of(self)
+            assert self.sites is not None
+            indices = self.sites.native.indices()
+            self.version = indices._version
+            self.indices = indices
+        return self.indices
+
+    def unedited_sites(self) -> SiteSet | None:
+        """The snapshot, if there is one and the indices still equal it."""
+        sites, indices = self.sites, self.indices
+        return sites if sites is None or indices is None or indices._version == self.version else None
+
+    def snapshot(self, shape: list[int], batch_size: int) -> tuple[Coordinates, SiteSet]:
+        """A new snapshot, and the coordinates that a layer's output on the same sites should carry."""
+        indices = self.tensor()
+        sites = SiteSet.of(indices, shape, batch_size)
+        # Edits to an inference tensor cannot be seen, and outputs have int32 indices. Either way the output gets a copy
+        # of its own, which later layers can trust.
+        if indices.is_inference() or indices.dtype is not torch.int32:
+            return Coordinates(None, sites), sites
+        self.sites, self.version = sites, indices._version
+        return self, sites
+
+    def clone(self) -> Coordinates:
+        sites = self.unedited_sites()
+        return Coordinates(self.tensor().clone()) if sites is None else Coordinates(None, sites)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Coordinates, (self.tensor(),)

@@ -1,0 +1,1 @@
+"""Operations beyond spconv's: points, cells, unpooling, given output sites and samples."""

@@ -1,0 +1,89 @@
+"""What setup.py chooses, and what an import says when the native module does not fit."""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import spconv._native
+
+SETUP = runpy.run_path(str(Path(__file__).parents[3] / "setup.py"))
+SetupError = SETUP["SetupError"]
+
+
+@pytest.mark.parametrize(
+    ("arch_list", "expected"),
+    [
+        ("9.0", "90a-real"),
+        ("9.0a+PTX", "90-virtual;90a-real"),
+        ("8.6 12.0;8.6", "120-real;86-real"),
+        ("6.1;7.0;7.5", "75-real"),
+        ("Ampere", "80-real;86-real;86-virtual"),
+    ],
+)
+def test_architectures(arch_list, expected):
+    assert SETUP["cmake_architectures"](arch_list) == expected
+
+
+@pytest.mark.parametrize(("arch_list", "cause"), [("sm_90", "not 'sm_90'"), ("7.0", "7.5 or later")])
+def test_bad_architectures(arch_list, cause):
+    with pytest.raises(SetupError, match=cause):
+        SETUP["cmake_architectures"](arch_list)
+
+
+@pytest.fixture
+def options(tmp_path, monkeypatch):
+    """setup.py's CUDA options on a machine with these CUDA versions, or None, and these GPUs."""
+
+    def options(nvcc, pytorch, gpus=(), **environment):
+        if nvcc is not None:
+            script = tmp_path / "bin" / "nvcc"
+            script.parent.mkdir(exist_ok=True)
+            script.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {nvcc}, V{nvcc}.88'\n")
+            script.chmod(0o755)
+        monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", nvcc and str(tmp_path))
+        monkeypatch.setattr("torch.version.cuda", pytorch)
+        monkeypatch.setattr("torch.cuda.device_count", gpus.__len__)
+        monkeypatch.setattr("torch.cuda.get_device_capability", gpus.__getitem__)
+        for name in ("SPCONV_CUDA", "TORCH_CUDA_ARCH_LIST"):
+            monkeypatch.setenv(name, environment.get(name, ""))
+        return SETUP["cuda_options"]()
+
+    return options
+
+
+def test_builds_for_the_list_or_the_gpus_or_a_default(options):
+    key = "CMAKE_CUDA_ARCHITECTURES"
+    assert options("13.0", "13.2", [(8, 9)], TORCH_CUDA_ARCH_LIST="7.5")[key] == "75-real"
+    assert options("13.0", "13.2", [(8, 9), (9, 0), (9, 0)])[key] == "89-real;90a-real"
+    assert options("13.0", "13.2")[key] == "80-real;80-virtual;90a-real"
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "pytorch", "cause"), [(None, "13.0", "nvcc was not found"), ("13.0", None, "no CUDA")]
+)
+def test_builds_for_the_cpu_and_says_why(options, capsys, nvcc, pytorch, cause):
+    assert options(nvcc, pytorch) == {"SPCONV_CUDA": "OFF"}
+    assert cause in capsys.readouterr().err.partition("for the CPU only")[2]
+    with pytest.raises(SetupError, match=cause):
+        options(nvcc, pytorch, SPCONV_CUDA="1")
+
+
+def test_toolkit_of_another_major_version(options):
+    with pytest.raises(SetupError, match=r"is CUDA 12\.8, but PyTorch .* uses CUDA 13\.0"):
+        options("12.8", "13.0")
+    assert options("12.8", "13.0", SPCONV_CUDA="0") == {"SPCONV_CUDA": "OFF"}
+
+
+@pytest.mark.parametrize(
+    ("built_for", "cause"),
+    [("2.0.1+cpu", r"built for PyTorch 2\.0\.1\+cpu, but this is PyTorch"), (torch.__version__, "cannot be loaded")],
+)
+def test_import_error_prints_the_command(tmp_path, monkeypatch, built_for, cause):
+    (tmp_path / "_built_for.txt").write_text(built_for)
+    monkeypatch.setitem(sys.modules, "spconv._C", None)  # importing it now fails
+    with pytest.raises(ImportError, match=f"{cause}.*\n.* pip install --no-build-isolation"):
+        runpy.run_path(shutil.copy(spconv._native.__file__, str(tmp_path)))
