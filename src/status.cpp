@@ -29,7 +29,7 @@ Status::~Status() = default;
 
 Findings* Status::findings_for(const Context& context, const Capacity& capacity, const Grid& grid) {
   auto slot = std::find_if(slots_.begin(), slots_.end(), [&](const Slot& each) { return each.name == capacity.name; });
-  if (slot == slots_.end()) slot = slots_.insert(slot, {capacity.name, 0, {}, std::make_unique<Report>(context)});
+  if (slot == slots_.end()) slot = slots_.insert(slot, {capacity.name, 0, grid, std::make_unique<Report>(context)});
   require(slot->report->device() == context.device(), "a status serves one device");
   slot->capacity = capacity.rows;
   slot->grid = grid;

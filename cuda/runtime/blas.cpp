@@ -24,9 +24,10 @@ cudaDataType blas_type(DType dtype) {
       return CUDA_R_16BF;
     case DType::kFloat32:
       return CUDA_R_32F;
-    default:
-      return CUDA_R_64F;
+    case DType::kFloat64:
+      break;
   }
+  return CUDA_R_64F;
 }
 
 template <class Wide>

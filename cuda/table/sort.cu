@@ -272,7 +272,12 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   const Buffer<int32_t> counts(context, blocks * (kThreads + 32) + groups);
 
   const Buffer<int32_t> entries = table.entries_for_now(context);
-  Sorting s{entries.on(context), {table.rows(), table.count().on(context)}, pitch, table.taps(), table.taps_per_bit()};
+  Sorting s{};
+  s.entries = entries.on(context);
+  s.rows = {table.rows(), table.count().on(context)};
+  s.pitch = pitch;
+  s.taps = table.taps();
+  s.taps_per_bit = table.taps_per_bit();
   s.bits = ceil_div(s.taps, s.taps_per_bit);
   s.passes = ceil_div(s.bits, kDigitBits);
   s.row_masks = row_masks.on(context);

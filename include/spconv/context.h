@@ -15,9 +15,21 @@ namespace spconv {
 
 using Stream = CUstream_st*;
 
+// Code that depends on the dtype switches over it with no default, so that the compiler lists what a new one needs.
 enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
-constexpr int size_of(DType dtype) { return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2; }
+constexpr int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      return 2;
+    case DType::kFloat32:
+      return 4;
+    case DType::kFloat64:
+      break;
+  }
+  return 8;
+}
 
 // c[m,n] = a[m,k] * b[k,n], row-major. A transposed operand is stored with its two axes swapped.
 struct Gemm {

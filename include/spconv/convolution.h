@@ -14,6 +14,13 @@ enum class Kernel { kAuto, kGatherScatter, kNarrow, kMma, kWgmma, kDepthwise };
 
 enum class RowOrder { kAuto, kNatural, kSorted };
 
+// How the wgmma kernels divide their work. Zero leaves a choice to the cost model.
+struct Tiling {
+  int rows = 0, columns = 0;  // of a tile of y; a size that the dtype's kernel lacks is an error
+  int splits = 0;             // parts into which a tile's sum over the taps is cut
+  int multiprocessors = 0;    // fewer than the device has make each block take many tiles
+};
+
 // y[rows, out_channels] from x[source rows, in_channels] and weight[out_channels, taps, in_channels / groups].
 struct Convolution {
   const Rulebook* rulebook = nullptr;
@@ -29,6 +36,7 @@ struct Convolution {
   // Overrides of the cost model, for tests and benchmarks. A kernel that cannot do the job is not taken.
   Kernel kernel = Kernel::kAuto;
   RowOrder row_order = RowOrder::kAuto;
+  Tiling tiling;
 
   int64_t x_rows() const { return inverse ? rulebook->output_rows() : rulebook->input_rows(); }
   int64_t y_rows() const { return inverse ? rulebook->input_rows() : rulebook->output_rows(); }

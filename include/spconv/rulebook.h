@@ -43,6 +43,16 @@ class Table {
         count_(std::move(count)),
         entries_(std::move(entries)) {}
 
+  // The reverse of a table that outlives it and has no count. Where each source feeds hundreds of rows, it would be
+  // nearly all holes, so it stores no entries unless they are asked for, and convolutions make a few rows at a time.
+  explicit Table(const Table* reverse)
+      : taps_(reverse->taps_),
+        rows_(reverse->source_rows_),
+        source_rows_(reverse->rows_),
+        symmetric_(false),
+        implied_by_(reverse) {}
+
+  const Table* implied_by() const { return implied_by_; }
   int taps() const { return taps_; }
   bool is_symmetric() const { return symmetric_; }
   int lists() const { return symmetric_ ? taps_ / 2 + 1 : taps_; }
@@ -76,6 +86,7 @@ class Table {
   int64_t rows_, source_rows_;
   bool symmetric_;
   Buffer<int32_t> count_;
+  const Table* implied_by_ = nullptr;
 
   mutable std::recursive_mutex mutex_;
   mutable Buffer<int32_t> entries_;
@@ -115,6 +126,14 @@ class Rulebook {
   Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output_rows, int64_t input_rows,
            Submanifold submanifold, std::shared_ptr<const Sites> output = nullptr, Buffer<int32_t> input_count = {});
 
+  // With the inputs and outputs of `opposite` swapped, and a table that is implied by its table.
+  Rulebook(std::shared_ptr<const Rulebook> opposite, std::shared_ptr<const Sites> output)
+      : device_(opposite->device_),
+        table_(&opposite->table_),
+        output_(std::move(output)),
+        opposite_(std::move(opposite)) {}
+
+  const Rulebook* opposite() const { return opposite_.get(); }  // null unless it was made so
   int device() const { return device_; }
   int taps() const { return table_.taps(); }
   int64_t input_rows() const { return table_.source_rows(); }
@@ -138,6 +157,7 @@ class Rulebook {
   Submanifold submanifold_;
   std::shared_ptr<const Sites> output_;
   Buffer<int32_t> input_count_;
+  std::shared_ptr<const Rulebook> opposite_;
 
   mutable std::mutex mutex_;
   mutable std::unique_ptr<Table> reverse_;

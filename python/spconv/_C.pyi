@@ -185,6 +185,9 @@ def chosen_kernel(
 ) -> str:
     """'gather-scatter', 'narrow', 'mma', 'wgmma' or 'depthwise': what conv takes for these arguments."""
 
+def override_tiling(rows: int, columns: int, splits: int, multiprocessors: int) -> None:
+    """For tests, while no layer runs: how the wgmma kernels divide their work. Zero leaves a choice to them."""
+
 def override_choice(kernel: str, row_order: str) -> None:
     """For tests and benchmarks; process-wide. A kernel that cannot do a job is not taken.
 

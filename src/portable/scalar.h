@@ -73,11 +73,27 @@ struct BFloat16 {
   SPCONV_HD explicit operator float() const { return bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
 };
 
+template <class T>
+struct WideOf {
+  static_assert(std::is_floating_point_v<T> || std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>);
+  using Type = std::conditional_t<std::is_same_v<T, double>, double, float>;
+};
+
 // The type that sums of T are kept in.
 template <class T>
-using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using Wide = typename WideOf<T>::Type;
 
-constexpr DType wide_dtype(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
+constexpr DType wide_dtype(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16:
+    case DType::kBFloat16:
+    case DType::kFloat32:
+      return DType::kFloat32;
+    case DType::kFloat64:
+      break;
+  }
+  return DType::kFloat64;
+}
 
 template <class T>
 SPCONV_HD Wide<T> widen(T value) {
@@ -94,9 +110,10 @@ SPCONV_HD W load_as(const void* data, DType dtype, int64_t i) {
       return widen(static_cast<const BFloat16*>(data)[i]);
     case DType::kFloat32:
       return static_cast<const float*>(data)[i];
-    default:
-      return static_cast<W>(static_cast<const double*>(data)[i]);
+    case DType::kFloat64:
+      break;
   }
+  return static_cast<W>(static_cast<const double*>(data)[i]);
 }
 
 template <class W>
@@ -111,7 +128,7 @@ SPCONV_HD void store_as(void* data, DType dtype, int64_t i, W value) {
     case DType::kFloat32:
       static_cast<float*>(data)[i] = static_cast<float>(value);
       break;
-    default:
+    case DType::kFloat64:
       static_cast<double*>(data)[i] = value;
   }
 }

@@ -18,6 +18,7 @@ using torch::autograd::variable_list;
 namespace {
 std::atomic<Kernel> kernel_override = Kernel::kAuto;
 std::atomic<RowOrder> row_order_override = RowOrder::kAuto;
+Tiling tiling_override;
 
 bool torch_allows_tf32() {
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 9
@@ -52,6 +53,7 @@ Convolution describe(const Layer& layer, const at::Tensor& features, const at::T
   conv.allow_tf32 = conv.dtype == DType::kFloat32 && features.is_cuda() && (layer.allow_tf32 || torch_allows_tf32());
   conv.kernel = kernel_override;
   conv.row_order = row_order_override;
+  conv.tiling = tiling_override;
   return conv;
 }
 
@@ -272,5 +274,7 @@ void override_choice(Kernel kernel, RowOrder row_order) {
   kernel_override = kernel;
   row_order_override = row_order;
 }
+
+void override_tiling(Tiling tiling) { tiling_override = tiling; }
 
 }  // namespace spconv::pytorch

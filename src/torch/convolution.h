@@ -39,5 +39,6 @@ Kernel chosen_kernel(const Layer& layer, const at::Tensor& features, const at::T
 
 // For tests and benchmarks; process-wide, as backward runs on other threads.
 void override_choice(Kernel kernel, RowOrder row_order);
+void override_tiling(Tiling tiling);
 
 }  // namespace spconv::pytorch

@@ -181,6 +181,9 @@ void define_convolution(py::module_& module) {
         {"auto", RowOrder::kAuto}, {"natural", RowOrder::kNatural}, {"sorted", RowOrder::kSorted}};
     override_choice(kernels.at(kernel), orders.at(row_order));
   });
+  module.def("override_tiling", [](int rows, int columns, int splits, int multiprocessors) {
+    override_tiling({rows, columns, splits, multiprocessors});
+  });
 }
 
 void define_pooling_and_dense(py::module_& module) {
