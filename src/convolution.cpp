@@ -71,14 +71,9 @@ void run(const Context& context, const Convolution& conv, bool reversed, const v
   weight.mirrored = reversed && rulebook.is_symmetric();
   const Table& table = reversed && !weight.mirrored ? rulebook.reverse_table(context) : rulebook.table();
 
-  Bytes with_sums;
-  if (const auto& first_row = rulebook.submanifold().first_row; reversed && first_row) {
-    with_sums =
-        append_site_sums(context, conv.dtype, rulebook.output_rows(), weight.in_channels, x, first_row.on(context));
-    x = with_sums.on(context);
-  }
-
-  multiply(context, conv, {table, x, weight, y, epilogue});
+  const Product product{table, x, weight, y, epilogue};
+  if (reversed && rulebook.submanifold().first_row) return multiply_with_site_sums(context, conv, product);
+  multiply(context, conv, product);
 }
 }  // namespace
 

@@ -65,9 +65,8 @@ void copy_columns(const Context& context, DType dtype, int64_t rows, const void*
 // [rows, width] with zeros added up to `pitch` columns. Copies only if it must.
 Bytes pad_columns(const Context& context, DType dtype, int64_t rows, const void* source, int width, int pitch);
 
-// The sources of Rulebook::reverse_table with submanifold duplicates: `values`, then their sums by site in row order.
-Bytes append_site_sums(const Context& context, DType dtype, int64_t rows, int width, const void* values,
-                       const int32_t* first_row);
+// A product over Rulebook::reverse_table with submanifold duplicates, whose sources are x and then x's sums by site.
+void multiply_with_site_sums(const Context& context, const Convolution& conv, const Product& product);
 
 }  // namespace spconv::detail
 

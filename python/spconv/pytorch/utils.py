@@ -131,4 +131,7 @@ def gather_features_by_pc_voxel_id(
         raise ValueError(f"voxel id {int(ids[wrong][0])} is out of range for {voxels} voxels")
     # Index -1 is the row appended here.
     filler = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
-    return torch.cat([seg_res_features, filler])[ids.long()]
+    table = torch.cat([seg_res_features, filler])
+    if table.requires_grad and table.element_size() == 2:  # so that the gradients of a voxel's points add up in fp32
+        return table.float()[ids.long()].to(table.dtype)
+    return table[ids.long()]

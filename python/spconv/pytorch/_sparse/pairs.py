@@ -49,8 +49,9 @@ def rulebook_of(
         raise ValueError("indice_pairs name an output row twice for one tap")
     if repeats(sources, len(features)):
         # Duplicate sites share their neighbours, which a bare table cannot express, so each pair gets its own copy of
-        # the source. On each device this is the gather whose gradient is summed in a fixed order.
-        features = features[sources] if features.is_cuda else features.index_select(0, sources)
+        # the source. On each device this is the gather whose gradient is summed in a fixed order, here in fp32.
+        wide = features.to(torch.promote_types(features.dtype, torch.float32))
+        features = (wide[sources] if wide.is_cuda else wide.index_select(0, sources)).to(features.dtype)
         sources = torch.arange(len(sources), device=sources.device)
 
     table = torch.full((pairs.shape[1], output_rows), -1, dtype=torch.int32, device=pairs.device)
