@@ -149,6 +149,9 @@ def dense(features: Tensor, sites: Sites, channels_first: bool) -> Tensor: ...
 def voxel_grid_shape(voxel_size: Sequence[float], bounds: Sequence[float]) -> list[int]:
     """In xyz order, like the arguments. `bounds` is the lower corner, then the upper."""
 
+def join_rows(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of matrices, without a gradient. On the CPU it takes one thread, so it works after a fork."""
+
 def voxelize(
     points: Tensor,
     voxel_size: Sequence[float],

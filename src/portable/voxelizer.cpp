@@ -40,19 +40,38 @@ struct Cells {
   }
 };
 
+// Makes the ends ascend, so that a point can find its cloud by bisection.
+struct RaiseEnds {
+  const int32_t* ends;
+  int count;
+  int32_t* raised;
+
+  SPCONV_HD void operator()(int64_t /*only*/) const {
+    int32_t highest = 0;
+    for (int i = 0; i < count; ++i) raised[i] = highest = ends[i] > highest ? ends[i] : highest;
+  }
+};
+
 template <class T>
 struct FindCells {
   Cells cells;
   float low[kMaxDims], size[kMaxDims];
   const T* points;
   int columns;
-  const int32_t* ends;  // null for one cloud
+  const int32_t* ends;  // ascending; null for one cloud
   uint64_t* keys;
   int32_t* order;
 
   SPCONV_HD void operator()(int64_t point) const {
     int sample = 0;
-    while (ends != nullptr && sample < cells.batch_size && point >= ends[sample]) ++sample;
+    for (int above = ends != nullptr ? cells.batch_size : 0; sample < above;) {
+      const int middle = sample + (above - sample) / 2;
+      if (point >= ends[middle]) {
+        sample = middle + 1;
+      } else {
+        above = middle;
+      }
+    }
     uint64_t key = sample;
     bool inside = sample < cells.batch_size;
     SPCONV_UNROLL
@@ -204,6 +223,12 @@ void group_points(const Context& context, const VoxelGrid& grid, const Cells& ce
   require_array("points", points.data, points.rows);
   if (points.rows == 0) return;
 
+  Buffer<int32_t> raised;
+  if (cells.batch_size > 1) {
+    raised = Buffer<int32_t>(context, cells.batch_size);
+    for_each(context, 1, RaiseEnds{ends, cells.batch_size, raised.on(context)});
+    ends = raised.on(context);
+  }
   keys = Buffer<uint64_t>(context, points.rows);
   order = Buffer<int32_t>(context, points.rows);
   with_type(points.dtype, [&](auto element) {

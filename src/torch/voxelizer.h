@@ -9,6 +9,9 @@
 
 namespace spconv::pytorch {
 
+// A new tensor with the rows of all the parts, and no gradient. On the CPU it takes one thread, as the voxelizers do.
+at::Tensor join_rows(const std::vector<at::Tensor>& parts);
+
 // Voxels, coordinates, counts and, if asked for, each point's voxel; all new, and on the points' device.
 std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxelize(const at::Tensor& points,
                                                                                    const VoxelGrid& grid,

@@ -3,14 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
 _Array = NDArray[Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _PAIRS_AT_ONCE = 4096
+
+
+def _also_takes(**keywords: str) -> Callable[[_Function], _Function]:
+    """Accepts each of these keywords for the one that it maps to: spconv's releases differ in them."""
+
+    def decorate(function: _Function) -> _Function:
+        @wraps(function)
+        def call(*args: Any, **given: Any) -> Any:
+            for other, own in keywords.items():
+                if other in given and own not in given:
+                    given[own] = given.pop(other)
+            return function(*args, **given)
+
+        return cast(_Function, call)
+
+    return decorate
 
 
 def _cross(a: _Array, b: _Array) -> _Array:
@@ -87,20 +105,20 @@ def rbbox_intersection(
     return _overlap_matrix(box_corners, qbox_corners, standup_iou, standup_thresh, as_iou=False)
 
 
-def _suppress(order: ArrayLike, count: int, suppresses: Callable[[int, _Array], _Array]) -> list[int]:
-    """Keeps each row of `order` that no row kept before it suppresses."""
+def _suppress(order: ArrayLike, count: int, suppresses: Callable[[int, _Array], _Array], most: int = 0) -> list[int]:
+    """Keeps each row of `order` that no row kept before it suppresses, until there are `most`, if that is positive."""
     waiting = np.asarray(order, np.int64)
     if waiting.ndim != 1 or ((waiting < 0) | (waiting >= count)).any():
         raise ValueError(f"order must be a vector of rows from 0 to {count - 1}")
     kept = []
-    while len(waiting):
+    while len(waiting) and not 0 < most <= len(kept):
         kept.append(int(waiting[0]))
         waiting = waiting[1:][~suppresses(kept[-1], waiting[1:])]
     return kept
 
 
 def _suppress_upright(
-    boxes: ArrayLike, order: ArrayLike, eps: float, too_much: Callable[[_Array], _Array]
+    boxes: ArrayLike, order: ArrayLike, eps: float, too_much: Callable[[_Array], _Array], most: int = 0
 ) -> list[int]:
     boxes = np.asarray(boxes)
     if boxes.ndim != 2 or boxes.shape[1] < 4:
@@ -113,9 +131,10 @@ def _suppress_upright(
         mask: _Array = (shared > 0) & too_much(shared / np.where(shared > 0, areas[row] + areas[others] - shared, 1))
         return mask
 
-    return _suppress(order, len(boxes), suppresses)
+    return _suppress(order, len(boxes), suppresses, most)
 
 
+@_also_takes(nms_overlap_thresh="thresh")
 def non_max_suppression_cpu(boxes: ArrayLike, order: ArrayLike, thresh: float, eps: float = 0) -> list[int]:
     """Goes through upright boxes (x1, y1, x2, y2) in `order`, suppresses at IoU >= `thresh`, and lists the kept rows.
 
@@ -124,6 +143,7 @@ def non_max_suppression_cpu(boxes: ArrayLike, order: ArrayLike, thresh: float, e
     return _suppress_upright(boxes, order, eps, lambda iou: iou >= thresh)
 
 
+@_also_takes(thresh="nms_overlap_thresh")
 def non_max_suppression(boxes: ArrayLike, keep_out: _Array, nms_overlap_thresh: float, device_id: int = 0) -> int:
     """Suppresses at IoU > `nms_overlap_thresh` among upright boxes in inclusive pixel coordinates, best first.
 
@@ -136,6 +156,7 @@ def non_max_suppression(boxes: ArrayLike, keep_out: _Array, nms_overlap_thresh: 
     return len(kept)
 
 
+@_also_takes(nms_overlap_thresh="thresh", box_corners="boxes")
 def rotate_non_max_suppression_cpu(
     boxes: ArrayLike, order: ArrayLike, standup_iou: ArrayLike, thresh: float
 ) -> list[int]:
@@ -151,6 +172,7 @@ def rotate_non_max_suppression_cpu(
     return _suppress(order, len(corners), suppresses)
 
 
+@_also_takes(nms_overlap_thresh="thresh")
 def nms(
     boxes: torch.Tensor, scores: torch.Tensor, pre_max_size: int, post_max_size: int, thresh: float, eps: float
 ) -> torch.Tensor:
@@ -162,5 +184,4 @@ def nms(
         raise ValueError(f"{len(boxes)} boxes need scores of shape [{len(boxes)}], not {list(scores.shape)}")
     order = scores.argsort(descending=True, stable=True)[: pre_max_size if pre_max_size > 0 else None]
     best = boxes.detach()[order.to(boxes.device)].to("cpu", torch.promote_types(boxes.dtype, torch.float32))
-    kept = non_max_suppression_cpu(best.numpy(), np.arange(len(best)), thresh, eps)
-    return order[kept[: post_max_size if post_max_size > 0 else None]]
+    return order[_suppress_upright(best.numpy(), np.arange(len(best)), eps, lambda iou: iou >= thresh, post_max_size)]

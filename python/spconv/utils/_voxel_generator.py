@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -13,25 +12,44 @@ from spconv.pytorch.utils import PointToVoxel
 _Array = NDArray[Any]
 
 
+def _range_maxima(values: _Array, begins: _Array, ends: _Array) -> _Array:
+    """The maximum of each values[begin:end], or -inf: two runs of a power of two in length cover any range."""
+    maxima = np.full((len(begins), *values.shape[1:]), -np.inf, values.dtype)
+    lengths, run = ends - begins, 1
+    while run <= lengths.max(initial=0):
+        now = (lengths >= run) & (lengths < 2 * run)
+        maxima[now] = np.maximum(values[begins[now]], values[ends[now] - run])
+        values, run = np.maximum(values[:-run], values[run:]), 2 * run
+    return maxima
+
+
+def _window_maxima(values: _Array, rows: _Array, columns: _Array, size: int) -> _Array:
+    """For each cell, the maximum over those in the size x size window around it. The work grows as log(size).
+
+    Rows are paired into ever taller bands. A window is at most two bands of each height, and its part of a band is a
+    range of that band's cells in order of column.
+    """
+    pitch = int(columns.max(initial=0)) + 1
+    size = min(size, 2 * max(pitch, int(rows.max(initial=0)) + 1))
+    before, after = size // 2, size - size // 2
+    left, right = (columns - before).clip(min=0), (columns + after).clip(max=pitch)
+    first, end = (rows - before).clip(min=0), rows + after
+    maxima = values
+    while (is_open := first < end).any():
+        keys = rows * pitch + columns
+        order = keys.argsort()
+        for band, is_left_over in ((first, first % 2 == 1), (end - 1, end % 2 == 1)):
+            begins, ends = np.searchsorted(keys[order], [band * pitch + left, band * pitch + right])
+            maxima = np.maximum(maxima, _range_maxima(values[order], begins, np.where(is_open & is_left_over, ends, 0)))
+        first, end, rows = (first + 1) // 2, end // 2, rows // 2
+    return maxima
+
+
 def _height_ranges(voxels: _Array, filled: _Array, coordinates: _Array, block_factor: int, block_size: int) -> _Array:
     """For each voxel, the z range of the kept points in the block_size x block_size columns around its own."""
-    rows, columns = (coordinates[:, 1:].astype(np.int64) // block_factor).T
-    pitch = columns.max(initial=0) + block_size + 1  # with a margin, so that a window never wraps into the next row
-    keys, column_of_voxel = np.unique(rows * pitch + columns, return_inverse=True)
-    column_of_point = np.broadcast_to(column_of_voxel[:, None], filled.shape)[filled]
-    heights = voxels[..., 2][filled]
-    low, high = np.full(len(keys), np.inf, voxels.dtype), np.full(len(keys), -np.inf, voxels.dtype)
-    np.minimum.at(low, column_of_point, heights)
-    np.maximum.at(high, column_of_point, heights)
-
-    window_low, window_high = low, high
-    for dy, dx in itertools.product(range(-(block_size // 2), block_size - block_size // 2), repeat=2):
-        wanted = keys + dy * pitch + dx
-        found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
-        present = keys[found] == wanted
-        window_low = np.minimum(window_low, np.where(present, low[found], low))
-        window_high = np.maximum(window_high, np.where(present, high[found], high))
-    ranges: _Array = (window_high - window_low)[column_of_voxel]
+    rows, columns = (coordinates[:, 1:].astype(np.int64) // min(block_factor, 2**31)).T
+    heights = np.where(filled[..., None], voxels[..., 2:3] * np.array([1, -1], voxels.dtype), -np.inf)
+    ranges: _Array = _window_maxima(heights.max(1), rows, columns, block_size).sum(1)
     return ranges
 
 
@@ -62,6 +80,11 @@ def points_to_voxel(
     voxelizer = PointToVoxel(
         np.ravel(voxel_size).tolist(), np.ravel(coors_range).tolist(), points.shape[1], max_voxels, max_points
     )
+    if block_filtering and (voxelizer.ndim != 3 or block_factor < 1 or block_size < 1):
+        raise ValueError(
+            "block filtering needs 3 axes and a positive block_factor and block_size, "
+            f"not {voxelizer.ndim}, {block_factor} and {block_size}"
+        )
     voxels, coordinates, counts = (tensor.numpy() for tensor in voxelizer(points, empty_mean=full_mean))
     filled = np.arange(max_points) < counts[:, None]
     arrays = {
@@ -71,11 +94,6 @@ def points_to_voxel(
         "voxel_point_mask": filled[..., None].astype(voxels.dtype),
     }
     if block_filtering:
-        if voxelizer.ndim != 3 or block_factor < 1 or block_size < 1:
-            raise ValueError(
-                "block filtering needs 3 axes and a positive block_factor and block_size, "
-                f"not {voxelizer.ndim}, {block_factor} and {block_size}"
-            )
         ranges = _height_ranges(voxels, filled, coordinates, block_factor, block_size)
         kept = (ranges > np.float32(height_threshold)) & (ranges < np.float32(height_high_threshold))
         arrays = {name: array[kept] for name, array in arrays.items()}

@@ -86,3 +86,24 @@ def test_bad_arguments() -> None:
         utils.non_max_suppression(CHAIN, np.zeros(1, np.int32), 0.4, 0)
     with pytest.raises(ValueError, match="4 boxes need scores"):
         ops.nms(torch.from_numpy(CHAIN), torch.ones(3), 0, 0, 0.3, 0)
+
+
+def test_nms_stops_at_post_max_size(monkeypatch: pytest.MonkeyPatch) -> None:
+    corners = torch.arange(500.0)[:, None] + torch.tensor([0, 0, 0.5, 0.5])
+    passes, minimum = [], np.minimum
+    monkeypatch.setattr(np, "minimum", lambda *arrays: (passes.append(1), minimum(*arrays))[1])
+    assert ops.nms(corners, torch.arange(500.0), 0, 3, 0.5, 0).tolist() == [499, 498, 497]
+    assert len(passes) == 3
+
+
+@pytest.mark.parametrize("keyword", ["thresh", "nms_overlap_thresh"])
+def test_keywords_of_both_releases(keyword: str) -> None:
+    upright, rotated = np.array([[0, 0, 4, 4], [0, 0, 4, 3.0]]), np.array([box(0, 0, 4, 4), box(0, 0, 4, 3)])
+    for limit, kept in (0.5, [0]), (0.9, [0, 1]):
+        given = {keyword: limit}
+        assert utils.non_max_suppression_cpu(upright, [0, 1], eps=0, **given) == kept
+        assert utils.non_max_suppression(upright, np.zeros(2, int), **given) == len(kept)
+        assert ops.nms(torch.tensor(upright), torch.tensor([2.0, 1]), 0, 0, eps=0, **given).tolist() == kept
+        for name in "boxes", "box_corners":
+            given = {keyword: limit, name: rotated}
+            assert utils.rotate_non_max_suppression_cpu(order=[0, 1], standup_iou=np.ones((2, 2)), **given) == kept

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from spconv import utils
+from spconv.pytorch import Voxelize
 from spconv.pytorch.utils import PointToVoxel, gather_features_by_pc_voxel_id
 
 SIZE, RANGE = [0.5, 0.25, 1.0], [0, -1, -2, 4, 1, 1]
@@ -242,3 +243,50 @@ def test_block_filtering(factor: int, window: int) -> None:
     result = generator.generate(points)
     assert_same([result["voxels"], result["coordinates"]], [voxels[kept], coordinates[kept]])
     assert generator.generate(points[:0])["voxel_num"] == 0
+
+
+@pytest.mark.parametrize("window", [2, 7, 16, 37, 90, 10**30])
+def test_block_filtering_with_wide_windows(window: int) -> None:
+    points = np.random.default_rng(window % 100).random((150, 3), np.float32) * np.float32([60, 45, 1])
+    arguments = points, [1, 1, 1], [0, 0, 0, 60, 45, 1]
+    cells = utils.points_to_voxel(*arguments)["coordinates"][:, 1:]
+    offsets = points[None, :, 1::-1].astype(int) - cells[:, None] + min(window, 999) // 2
+    ranges = np.array([np.ptp(points[near, 2]) for near in ((offsets >= 0) & (offsets < min(window, 999))).all(2)])
+    for low in np.quantile(ranges, [0.2, 0.5, 0.8], method="lower") - np.float32([0, 0, 0.001]):
+        result = utils.points_to_voxel(*arguments, block_filtering=True, block_size=window, height_threshold=low)
+        assert np.array_equal(result["coordinates"][:, 1:], cells[ranges > low])
+
+
+def test_strided_points_and_batches_work_after_a_fork() -> None:
+    """A child hangs if it enters OpenMP after its parent has."""
+    wide = torch.rand(60_000, 6)
+    clouds = wide[:, :3], wide[:, ::2], wide.T.contiguous().T[:, 3:], wide.bfloat16()[::2, 1:4]
+    voxelizer = PointToVoxel([0.02] * 3, [0, 0, 0, 1, 1, 1], 3, 99_999, 2)
+    layer = Voxelize([0.02] * 3, [0, 0, 0, 1, 1, 1])
+
+    def run() -> None:
+        for points in clouds:
+            voxelizer.generate_voxel_with_id(points, empty_mean=True)
+            layer([points, points])
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        for points in clouds:
+            torch.testing.assert_close(voxelizer(points), voxelizer(points.contiguous()), rtol=0, atol=0)
+        child = multiprocessing.get_context("fork").Process(target=run)
+        child.start()
+        child.join(60)
+        child.kill()
+    finally:
+        torch.set_num_threads(threads)
+    assert child.exitcode == 0
+
+
+def test_many_clouds_give_their_own_voxels_and_no_spare_memory(device: str) -> None:
+    layer = Voxelize([0.5] * 3, [0, 0, 0, 1, 1, 1]).to(device)
+    clouds = [torch.rand(rows, 4, device=device) for rows in [0, 0, 30, 1, 0, 200, 7] * 5 + [0]]
+    x, alone = layer(clouds), [layer(points) for points in clouds]
+    assert torch.equal(x.features, torch.cat([each.features for each in alone]))
+    assert x.indices[:, 0].tolist() == [sample for sample, each in enumerate(alone) for _ in each.features]
+    assert all(part.untyped_storage().nbytes() == part.nbytes for part in (x.features, x.indices))

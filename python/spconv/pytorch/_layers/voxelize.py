@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spconv._native import _C
-from spconv.pytorch._sparse.sites import check_rows
+from spconv.pytorch._sparse.sites import _MAX_ROWS
 from spconv.pytorch.core import SparseConvTensor, _integers, _tracing_error, _tracing_state
 from spconv.pytorch.modules import SparseModule
 from spconv.pytorch.utils import _limit
@@ -65,6 +65,10 @@ class Voxelize(SparseModule):
             raise ValueError(f"spatial_shape {self.spatial_shape} does not hold the grid of {grid} voxels")
         self.register_buffer("_like", torch.empty(0), persistent=False)
 
+    def _convert_on_load(self, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> None:
+        if self._like.is_meta:  # no checkpoint holds it, so `assign=True` would leave it there
+            self._like = torch.empty_like(self._like, device="cpu")
+
     def extra_repr(self) -> str:
         return f"{self.vsize_xyz}, {self.coors_range_xyz}, spatial_shape={self.spatial_shape}"
 
@@ -75,12 +79,16 @@ class Voxelize(SparseModule):
 
     def _voxelize(self, points: Any) -> SparseConvTensor:
         clouds = as_clouds(points)
-        joined = clouds[0] if len(clouds) == 1 else torch.cat(clouds)
-        check_rows("points", joined)
-        ends = torch.tensor(list(accumulate(map(len, clouds))), dtype=torch.int32, device=joined.device)
+        counts = list(accumulate(map(len, clouds)))
+        if counts[-1] > _MAX_ROWS:
+            raise ValueError(f"points have {counts[-1]} rows; the limit is {_MAX_ROWS}")
+        joined = clouds[0] if len(clouds) == 1 else _C.join_rows(clouds)
+        ends = torch.tensor(counts, dtype=torch.int32, device=joined.device)
         features, indices, count = self._means(joined, ends, len(joined))
         rows = int(count)
-        return SparseConvTensor(features[:rows], indices[:rows], self.spatial_shape, len(clouds))
+        # Copies, since a slice would keep a row for every point alive, and save it.
+        features, indices = _C.join_rows([features[:rows]]), _C.join_rows([indices[:rows]])
+        return SparseConvTensor(features, indices, self.spatial_shape, len(clouds))
 
     def _means(self, points: Tensor, ends: Tensor, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
         limit = self.max_num_points_per_voxel or 0
