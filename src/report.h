@@ -1,6 +1,8 @@
 // How an index build tells the host what it found.
 #pragma once
 
+#include <atomic>
+
 #include "spconv/context.h"
 #include "spconv/geometry.h"
 
@@ -11,14 +13,15 @@ struct Findings {
   int64_t bad_row;         // the first row outside the grid, or -1
   int64_t bad_column;
   int64_t bad_value;
+  int64_t outside_rows;
 
   // Of sites with a capacity.
   int64_t rows;
   int64_t misfit;  // a count that was negative or past the capacity, or 0; later frames leave it standing
 };
 
-// Throws if the findings name a row outside the grid.
-void require_inside(const Findings& findings, const Grid& grid);
+// If the findings name a row outside the grid, throws unless the OutsideGridHandler keeps it.
+void judge_outside_rows(const Findings& findings, const Grid& grid);
 
 // On CUDA the kernel writes straight to pinned host memory and the host polls it. That needs no copy and no event,
 // and the answer comes while the kernel is still finishing, whatever has been queued behind it.
@@ -34,12 +37,16 @@ class Report {
   void mark_queued() { queued_ = true; }
   const Findings& wait() const;
 
+  // Waits, and judges the rows outside the grid. Once kept they stay so, for the backward pass too.
+  void judge(const Grid& grid);
+
  private:
   Findings own_{};
   Findings* target_ = &own_;
   Stream stream_;
   int device_;
   bool queued_ = false;
+  std::atomic<bool> accepted_ = false;
 };
 
 }  // namespace spconv::detail

@@ -18,9 +18,14 @@ template <class Keys>
 void build_index_on_cpu(const Context& context, const IndexLayout& layout, const Keys& keys, Findings& findings) {
   const int64_t rows = keys.rows.in_use();
   if constexpr (Keys::kGiven) {
+    uint32_t first_fault = Keys::kNoFault;
+    int64_t outside_rows = 0;
     for (int64_t row = 0; row < rows; ++row) {
-      if (!keys.admit(row) && findings.bad_row < 0) keys.describe(row, findings);
+      const uint32_t fault = keys.admit(row);
+      first_fault = std::min(first_fault, fault);
+      outside_rows += fault != Keys::kNoFault ? 1 : 0;
     }
+    if (outside_rows > 0 && findings.bad_row < 0) keys.describe(first_fault, outside_rows, findings);
   }
   int64_t begin = 0;
   int64_t count = layout.top_nodes;
@@ -138,13 +143,14 @@ IndexLayout Sites::allocate_index(const Context& context, int64_t rows, int64_t 
 }
 
 void Sites::validate() const {
-  if (report_) require_inside(report_->wait(), grid_);
+  if (report_) report_->judge(grid_);
 }
 
 bool Sites::has_duplicates() const {
   require(report_ != nullptr, "sites with a capacity are for inference: the host does not know of their duplicates");
   validate();
-  return report_->wait().distinct_sites != rows_;
+  const Findings& findings = report_->wait();
+  return findings.distinct_sites + findings.outside_rows != rows_;
 }
 
 SiteIndex Sites::index(const Context& context) const {

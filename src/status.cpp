@@ -1,7 +1,6 @@
 #include "spconv/status.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "bytes.h"
 #include "report.h"
@@ -38,18 +37,18 @@ Findings* Status::findings_for(const Context& context, const Capacity& capacity,
 
 void Status::check(const Context& context) {
   synchronize(context);
-  std::optional<std::pair<const Slot*, Findings>> first;
+  std::vector<std::pair<const Slot*, Findings>> faults;
   for (const Slot& slot : slots_) {
     Findings& findings = *slot.report->target();
-    if (!first && (findings.bad_row >= 0 || findings.misfit != 0)) first = {&slot, findings};
+    if (findings.bad_row >= 0 || findings.misfit != 0) faults.emplace_back(&slot, findings);
     findings.bad_row = -1;
     findings.misfit = 0;
   }
-  if (!first) return;
-  const auto& [slot, findings] = *first;
-  require(findings.misfit >= 0, slot->name, " was given a count of ", findings.misfit, " rows");
-  require_inside(findings, slot->grid);
-  throw CapacityError(slot->name, findings.misfit, slot->capacity);
+  for (const auto& [slot, findings] : faults) {
+    require(findings.misfit >= 0, slot->name, " was given a count of ", findings.misfit, " rows");
+    judge_outside_rows(findings, slot->grid);
+    if (findings.misfit != 0) throw CapacityError(slot->name, findings.misfit, slot->capacity);
+  }
 }
 
 int64_t Status::rows(const std::string& name) const {

@@ -15,7 +15,8 @@ using namespace detail;
 namespace {
 constexpr int kThreads = 512;
 constexpr int kNodesPerThread = 4;
-constexpr uint32_t kNoRow = ~0U;
+constexpr uint32_t kNoFault = GivenKeys::kNoFault;
+constexpr int kFaultWords = 2;
 
 using Scan = cub::BlockScan<uint32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
@@ -60,24 +61,30 @@ __device__ __forceinline__ void report(Findings* findings, int64_t distinct_site
 }
 
 // The caller's sites keep the caller's order, so their ranks need not ascend. Blocks reserve numbers as they come,
-// which saves a pass over each level. `scratch` has the first bad row, then each level's count of bits.
+// which saves a pass over each level. `scratch` has the first fault and their count, then each level's count of bits.
 __global__ void __launch_bounds__(kThreads, 2)
     build_index_kernel(const IndexLayout layout, const GivenKeys keys, uint32_t* scratch, Findings* findings) {
   __shared__ uint32_t reserved;
   const auto grid = cooperative_groups::this_grid();
-  uint32_t* const bad_row = scratch;
-  uint32_t* const counts = scratch + 1;
+  uint32_t* const first_fault = scratch;
+  uint32_t* const faults = scratch + 1;
+  uint32_t* const counts = scratch + kFaultWords;
   const int64_t rows = keys.rows.in_use();
 
   Level level{0, layout.top_nodes};
-  share_out(0, 1 + layout.depth, [&](int64_t i) { scratch[i] = i == 0 ? kNoRow : 0; });
+  share_out(0, kFaultWords + layout.depth, [&](int64_t i) { scratch[i] = i == 0 ? kNoFault : 0; });
   share_out(0, level.end, [&](int64_t i) { layout.nodes[i] = {0, 0}; });
-  uint32_t own_bad_row = kNoRow;
+  uint32_t own_first_fault = kNoFault, own_faults = 0;
   share_out(0, rows, [&](int64_t row) {
-    if (!keys.admit(row)) own_bad_row = min(own_bad_row, static_cast<uint32_t>(row));
+    const uint32_t fault = keys.admit(row);
+    own_first_fault = min(own_first_fault, fault);
+    own_faults += fault != kNoFault;
   });
   grid.sync();
-  if (own_bad_row != kNoRow) atomicMin(bad_row, own_bad_row);
+  if (own_faults > 0) {
+    atomicMin(first_fault, own_first_fault);
+    atomicAdd(faults, own_faults);
+  }
 
   for (int depth = 0; depth < layout.depth; ++depth) {
     share_out(0, rows, [&](int64_t row) { keys.mark(layout, depth, row); });
@@ -96,8 +103,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 
   if (blockIdx.x == gridDim.x - 1 && threadIdx.x == kThreads - 1) {
-    if (*bad_row != kNoRow) {
-      keys.describe(*bad_row, *findings);
+    if (*faults > 0) {
+      keys.describe(*first_fault, *faults, *findings);
       __threadfence_system();
     }
     layout.note_rows(keys.rows.given(), *findings);
@@ -163,7 +170,7 @@ void build_index(const Context& context, const IndexLayout& layout, const Keys& 
       ceil_div(std::max<int64_t>(keys.rows.capacity, layout.top_nodes / kNodesPerThread + 1), kThreads);
   const int resident = resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, 0);
   const int64_t blocks = std::min<int64_t>({wanted, resident, kThreads});
-  const Buffer<uint32_t> scratch(context, std::max<int64_t>(blocks, 1 + layout.depth));
+  const Buffer<uint32_t> scratch(context, std::max<int64_t>(blocks, kFaultWords + layout.depth));
   launch(context, kernel, {blocks, kThreads, 0, true}, layout, keys, scratch.on(context), findings);
 }
 

@@ -37,8 +37,8 @@ class Sites {
   // The rows in use, on the device; absent without a capacity.
   const Buffer<int32_t>& count() const { return count_; }
 
-  // Waits, the first time, for the device's verdict. Throws if a coordinate is outside the grid. With a capacity, that
-  // is left to the Status.
+  // Waits, the first time, for the device's verdict. Throws if a coordinate is outside the grid, unless it is kept
+  // (outside_grid.h). With a capacity, that is left to the Status.
   void validate() const;
   bool has_duplicates() const;  // not with a capacity
 

@@ -8,6 +8,9 @@ SPCONV_ALLOW_TF32: bool = False
 SAVED_WEIGHT_LAYOUT: str = os.environ.get("SPCONV_SAVED_WEIGHT_LAYOUT", "")
 """'KRSC', 'RSKC' or 'RSCK': the layout of checkpoints whose shapes do not show it."""
 
+SPCONV_OUTSIDE_GRID: str = os.environ.get("SPCONV_OUTSIDE_GRID") or "error"
+"""'error' refuses a row whose coordinates lie outside the grid. 'keep' makes it a row without neighbours."""
+
 # Frameworks read and write these. They change nothing here.
 SPCONV_USE_DIRECT_TABLE: bool = True
 ALL_WEIGHT_IS_KRSC: bool = True

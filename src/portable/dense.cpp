@@ -87,13 +87,14 @@ struct Placement {
   bool has_duplicates;
   SiteIndex index;
 
-  // The offset of the row's first channel, or -1 if an earlier row stands for its site.
+  // The offset of the row's first channel, or -1 if it is outside the grid or an earlier row stands for its site.
   SPCONV_HD int64_t offset(int64_t row) const {
     int64_t key = 0, offset = 0;
     SPCONV_UNROLL
     for (int axis = 0; axis <= kMaxDims; ++axis) {
       if (axis >= axes) break;
       const int32_t coordinate = coordinates[row * axes + axis];
+      if (coordinate < 0 || coordinate >= sizes[axis]) return -1;
       key = key * sizes[axis] + coordinate;
       offset += coordinate * strides[axis];
     }
@@ -201,6 +202,7 @@ void from_dense(const Context& context, const Dense& dense, const void* array, c
   detail::Placement placement = {};
   placement.coordinates = sites.coordinates(context);
   placement.axes = 1 + ndim;
+  placement.sizes[0] = sites.grid().batch_size;
   placement.strides[0] = strides[0];
   for (int axis = 0; axis < ndim; ++axis) {
     placement.sizes[1 + axis] = sites.grid().shape[axis];

@@ -53,45 +53,53 @@ struct GivenKeys {
     return wide ? static_cast<const int64_t*>(indices)[i] : static_cast<const int32_t*>(indices)[i];
   }
 
-  // Returns the first column that is out of range, or -1. Such a row is copied as the origin, so that kernels queued
-  // before the host hears of it stay in bounds.
-  SPCONV_HD int read(int64_t row, Site& site) const {
-    int bad_column = -1;
-    SPCONV_UNROLL
-    for (int axis = kMaxDims - 1; axis >= 0; --axis) {
-      const int64_t at = space.column(axis) > 0 ? value(row, space.column(axis)) : 0;
-      if (at < 0 || at >= space.size[axis]) bad_column = space.column(axis);
-      site.at[axis] = static_cast<int>(at);
-    }
-    const int64_t batch = value(row, 0);
-    if (batch < 0 || batch >= space.batch_size) bad_column = 0;
-    site.batch = static_cast<int>(batch);
-    if (bad_column >= 0) site = {};
-    return bad_column;
-  }
+  // Of several faults, the least is reported: a row that cannot be stored comes before one that could be kept.
+  static constexpr uint32_t kStorable = 1U << 31, kNoFault = ~0U;
 
-  // False if the row is outside the grid.
-  SPCONV_HD bool admit(int64_t row) const {
-    Site site;
-    const bool good = read(row, site) < 0;
+  SPCONV_HD static bool fits(int64_t value) { return value == static_cast<int32_t>(value); }
+
+  // Copies the row, and returns its fault if it is outside the grid. Such a row stays out of the index.
+  SPCONV_HD uint32_t admit(int64_t row) const {
+    bool storable = true;
+    const auto narrow = [&](int column) {
+      const int64_t given = value(row, column);
+      storable &= fits(given);
+      return fits(given) ? static_cast<int>(given) : -1;
+    };
+    Site site{narrow(0), {}};
+    SPCONV_UNROLL
+    for (int axis = 0; axis < kMaxDims; ++axis) site.at[axis] = space.column(axis) > 0 ? narrow(space.column(axis)) : 0;
     space.store(coordinates, row, site);
     row_of_rank[row] = -1;
-    return good;
+    return space.holds(site) ? kNoFault : static_cast<uint32_t>(row) | (storable ? kStorable : 0);
   }
 
-  SPCONV_HD void describe(int64_t bad_row, Findings& findings) const {
-    Site site;
-    const int column = read(bad_row, site);
-    findings.bad_row = bad_row;
+  SPCONV_HD void describe(uint32_t fault, int64_t outside_rows, Findings& findings) const {
+    const int64_t row = fault & ~kStorable;
+    const auto is_to_blame = [&](int column, int bound) {
+      const int64_t given = value(row, column);
+      return (fault & kStorable) != 0 ? given < 0 || given >= bound : !fits(given);
+    };
+    int column = 0;
+    SPCONV_UNROLL
+    for (int axis = kMaxDims - 1; axis >= 0; --axis) {
+      if (space.column(axis) > 0 && is_to_blame(space.column(axis), space.size[axis])) column = space.column(axis);
+    }
+    if (is_to_blame(0, space.batch_size)) column = 0;
+    findings.bad_row = row;
     findings.bad_column = column;
-    findings.bad_value = value(bad_row, column);
+    findings.bad_value = value(row, column);
+    findings.outside_rows = outside_rows;
   }
 
-  SPCONV_HD uint64_t key(int64_t row) const { return space.key(space.load(coordinates, row)); }
-  SPCONV_HD void mark(const IndexLayout& layout, int level, int64_t row) const { layout.mark(level, key(row)); }
+  SPCONV_HD void mark(const IndexLayout& layout, int level, int64_t row) const {
+    const Site site = space.load(coordinates, row);
+    if (space.holds(site)) layout.mark(level, space.key(site));
+  }
 
   SPCONV_HD void claim(const IndexLayout& layout, int64_t row) const {
-    atomic_first_row(row_of_rank + layout.rank(key(row)), static_cast<int32_t>(row));
+    const Site site = space.load(coordinates, row);
+    if (space.holds(site)) atomic_first_row(row_of_rank + layout.rank(space.key(site)), static_cast<int32_t>(row));
   }
 };
 
@@ -104,9 +112,15 @@ struct ReachedKeys {
   Space input;
   Window window;
 
+  // Calls visit(tap, site) for each output site that the row reaches. One outside the grid reaches none.
+  template <class Visit>
+  SPCONV_HD void reach(int64_t row, const Visit& visit) const {
+    const Site site = input.load(coordinates, row);
+    if (input.holds(site)) window.reach(site, visit);
+  }
+
   SPCONV_HD void mark(const IndexLayout& layout, int level, int64_t row) const {
-    window.reach(input.load(coordinates, row),
-                 [&](int /*tap*/, const Site& site) { layout.mark(level, window.output.key(site)); });
+    reach(row, [&](int /*tap*/, const Site& site) { layout.mark(level, window.output.key(site)); });
   }
 };
 

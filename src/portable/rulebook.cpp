@@ -40,8 +40,10 @@ struct FindNeighbours {
 
   SPCONV_HD void operator()(int64_t row, int line) const {
     const Space& space = window.output;
-    bool inside = row < rows.given();
-    Site site = space.load(coordinates, inside ? row : 0);
+    const bool in_use = row < rows.given();
+    Site site = space.load(coordinates, in_use ? row : 0);
+    bool inside = in_use && space.holds(site);
+    if (!inside) site = {};
     unsigned rest = line;
     SPCONV_UNROLL
     for (int i = kLast - 1; i >= 0; --i) {
@@ -78,9 +80,9 @@ struct FindNeighbours {
         const int at = i < count ? first_at + i * axis.dilation : -1;
         const uint64_t key = line_key + at;
         const bool is_low = (static_cast<uint32_t>(key) ^ static_cast<uint32_t>(low_key)) >> kNodeBits == 0;
-        sources[i] = !inside || !space.holds(kLast, at) ? -1
-                     : first_tap + i == centre          ? static_cast<int32_t>(row)
-                                                        : index.row(is_low ? low : high, key);
+        sources[i] = in_use && first_tap + i == centre  ? static_cast<int32_t>(row)
+                     : inside && space.holds(kLast, at) ? index.row(is_low ? low : high, key)
+                                                        : -1;
       }
       SPCONV_UNROLL
       for (int i = 0; i < kRun; ++i) {
@@ -96,7 +98,10 @@ struct FindFirstRow {
   Space space;
   int32_t* first_row;
 
-  SPCONV_HD void operator()(int64_t row) const { first_row[row] = index.row(space.key(space.load(coordinates, row))); }
+  SPCONV_HD void operator()(int64_t row) const {
+    const Site site = space.load(coordinates, row);
+    first_row[row] = space.holds(site) ? index.row(space.key(site)) : static_cast<int32_t>(row);
+  }
 };
 
 // Each input row enters itself at the outputs that it reaches, and tells them their coordinates.
@@ -110,7 +115,7 @@ struct EnterInput {
   SPCONV_HD void operator()(int64_t row) const {
     if (row >= keys.rows.given()) return;
     const Space& space = keys.window.output;
-    keys.window.reach(keys.input.load(keys.coordinates, row), [&](int tap, const Site& site) {
+    keys.reach(row, [&](int tap, const Site& site) {
       const int32_t output = outputs.row(space.key(site));
       if (output < 0) return;  // past the capacity
       atomic_first_row(entries + tap * pitch + output, static_cast<int32_t>(row));

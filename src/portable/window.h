@@ -58,6 +58,13 @@ struct Space {
 
   SPCONV_HD bool holds(int axis, int at) const { return static_cast<unsigned>(at) < static_cast<unsigned>(size[axis]); }
 
+  SPCONV_HD bool holds(const Site& site) const {
+    bool inside = static_cast<unsigned>(site.batch) < static_cast<unsigned>(batch_size);
+    SPCONV_UNROLL
+    for (int axis = 0; axis < kMaxDims; ++axis) inside &= holds(axis, site.at[axis]);
+    return inside;
+  }
+
   SPCONV_HD uint64_t key(const Site& site) const {
     uint64_t key = static_cast<unsigned>(site.batch);
     SPCONV_UNROLL

@@ -7,6 +7,7 @@
 #include "context.h"
 #include "convolution.h"
 #include "dense.h"
+#include "outside_grid.h"
 #include "pooling.h"
 #include "record.h"
 #include "rulebook.h"
@@ -201,6 +202,7 @@ void define_voxelizer(py::module_& module) {
     return VoxelGrid{size, {range.begin(), middle}, {middle, range.end()}};
   };
   module.def("voxel_grid_shape", [](Floats size, Floats range) { return grid_of(size, range).shape(); });
+  module.def("join_rows", &join_rows, WithoutGil());
   module.def(
       "voxelize",
       [](const at::Tensor& points, Floats size, Floats range, int64_t max_voxels, int max_points, bool pad_with_mean,
@@ -236,6 +238,7 @@ PYBIND11_MODULE(_C, module) {
 #else
   module.attr("has_cuda") = false;
 #endif
+  ask_python_about_rows_outside();
   define_rulebooks(module);
   define_capacities(module);
   define_convolution(module);
