@@ -5,6 +5,7 @@ import runpy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import spconv
 import spconv.pytorch as sp
@@ -214,3 +215,28 @@ def test_mmdetection3d_replaces_the_loader(monkeypatch):
             loaded = model(DECIDER, SQUARE, CUBE, api=api)
             loaded.load_state_dict(checkpoint)
             assert_equivalent(loaded, original)
+
+
+@pytest.mark.parametrize("api", [sp, spconv], ids=["2.x", "1.x"])
+def test_assign_takes_parameters_that_need_no_conversion(api):
+    layers = CUBE, SQUARE, POINTWISE, DECIDER
+    source = model(*layers, api=api)
+    with torch.device("meta"):
+        loaded = model(*layers, api=api)
+    loaded.load_state_dict(source.state_dict(keep_vars=True), assign=True)
+    assert all(a is b for a, b in zip(loaded.parameters(), source.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("route", ["load", "assign", "convert"])
+@pytest.mark.parametrize(("saver", "loader"), [(spconv, sp), (sp, spconv)], ids=["from-1.x", "into-1.x"])
+def test_pruned_weights_are_converted_with_their_masks(saver, loader, route):
+    original, loaded = (model(CUBE, SQUARE, POINTWISE, DECIDER, api=api) for api in (saver, loader))
+    for block in (*original, *loaded):
+        prune.random_unstructured(block.conv, "weight", 0.5)
+    checkpoint = original.state_dict()
+    if route == "convert":
+        checkpoint = sp.convert_state_dict(loaded, checkpoint)
+    loaded.load_state_dict(checkpoint, assign=route == "assign")
+    for a, b in zip(loaded, original, strict=True):
+        x = sparse(random_sites(30, (4, 4, 4)), b.conv.in_channels)
+        torch.testing.assert_close(a.conv(x).features, b.conv(x).features)

@@ -11,9 +11,8 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from spconv import constants
@@ -49,10 +48,22 @@ def weight_shape(layer: SparseConvolution, layout: str) -> tuple[int, ...]:
 
 
 def _converted(layer: SparseConvolution, weight: Tensor, old: str, new: str) -> Tensor:
+    if old == new:  # the very tensor where possible, which `assign=True` then takes
+        return weight.contiguous()
     if layer._current_plan().reads_weight_as_matrix:
         return weight.reshape(weight_shape(layer, new))
     old_axes = _axes(old, layer.ndim)
     return weight.permute([old_axes.index(axis) for axis in _axes(new, layer.ndim)]).contiguous()
+
+
+def _weight_names(layer: SparseConvolution) -> tuple[str, ...]:
+    """The layer's entries that have the weight's layout. Pruning splits it in two.
+
+    A weight that is computed in any other way has none: what its parts mean is not known.
+    """
+    if layer._parameters.get("weight") is not None:
+        return ("weight",)
+    return ("weight_orig", "weight_mask") if "weight_mask" in layer._buffers else ()
 
 
 def _checked_layout(layout: str) -> str:
@@ -117,9 +128,10 @@ def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any], layout: 
 
     evidence = _Evidence()
     layers = {
-        f"{name}.weight" if name else "weight": layer
+        f"{name}.{entry}" if name else entry: layer
         for name, layer in model.named_modules(remove_duplicate=False)
         if isinstance(layer, SparseConvolution)
+        for entry in _weight_names(layer)
     }
     if layers and state_dict.keys().isdisjoint(layers):
         raise ValueError(
@@ -142,6 +154,16 @@ def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any], layout: 
     return converted
 
 
+class _Guess(NamedTuple):
+    """An entry that was loaded on the assumption of a layout."""
+
+    layer: weakref.ref[SparseConvolution]
+    name: str
+    key: str
+    assumed: str
+    given: weakref.ref[Tensor]  # in the checkpoint
+
+
 class _Load:
     """One call of `load_state_dict`.
 
@@ -153,29 +175,28 @@ class _Load:
     def __init__(self, errors: list[str]) -> None:
         self.errors = errors
         self._evidence = _Evidence()
-        self._guesses: list[tuple[weakref.ref[SparseConvolution], str, str]] = []  # layer, key, assumed layout
+        self._guesses: list[_Guess] = []
         self._complaint: str | None = None
 
-    def convert(self, layer: SparseConvolution, key: str, weight: Any) -> Any:
+    def convert(self, layer: SparseConvolution, name: str, key: str, weight: Any) -> Any:
         try:
             if not self._evidence.weigh(layer, key, weight):
                 return weight
         except ValueError as disagreement:
             self.errors.append(str(disagreement))
-            return layer.weight
+            return getattr(layer, name)
         preferred = self._evidence.preferred()
         source = preferred or self._evidence.sources[0]
         self._correct_guesses(source)
 
         old = _layout(layer, source)
-        weight = _converted(layer, weight, old, layer._layout)
         if self._evidence.depends_on_source(layer):
-            self._guesses.append((weakref.ref(layer), key, old))
-            weight = weight.clone()  # with assign=True, a correction would otherwise write into the checkpoint
+            self._guesses.append(_Guess(weakref.ref(layer), name, key, old, weakref.ref(weight)))
+        weight = _converted(layer, weight, old, layer._layout)
 
         if self._complaint is not None:
             self.errors.remove(self._complaint)
-        self._complaint = _undecided(self._guesses[0][1]) if self._guesses and preferred is None else None
+        self._complaint = _undecided(self._guesses[0].key) if self._guesses and preferred is None else None
         if self._complaint is not None:
             self.errors.append(self._complaint)
         return weight
@@ -183,27 +204,35 @@ class _Load:
     def _correct_guesses(self, source: str) -> None:
         guesses, self._guesses = self._guesses, []
         seen = set()  # a weight may have several names, and correcting it twice would undo the correction
-        for reference, key, assumed in guesses:
-            layer = reference()
-            if layer is None or id(layer.weight) in seen:
+        for guess in guesses:
+            layer = guess.layer()
+            if layer is None:
                 continue
-            seen.add(id(layer.weight))
-            old = _layout(layer, source)
-            if old != assumed:
-                with torch.no_grad():
-                    saved = _converted(layer, layer.weight, layer._layout, assumed).clone()
-                    layer.weight.copy_(_converted(layer, saved, old, layer._layout))
+            old, held = _layout(layer, source), getattr(layer, guess.name)
+            if old != guess.assumed and id(held) not in seen:
+                saved = _converted(layer, held.detach(), layer._layout, guess.assumed)
+                right = _converted(layer, saved, old, layer._layout).clone()
+                if _shares_memory(held, guess.given()):  # after assign=True, and the checkpoint must stay as it is
+                    is_parameter = isinstance(held, nn.Parameter)
+                    setattr(layer, guess.name, nn.Parameter(right, held.requires_grad) if is_parameter else right)
+                else:
+                    seen.add(id(held))
+                    held.detach().copy_(right)
             if self._evidence.depends_on_source(layer):
-                self._guesses.append((reference, key, old))
+                self._guesses.append(guess._replace(assumed=old))
+
+
+def _shares_memory(a: Tensor, b: Tensor | None) -> bool:
+    return b is not None and a.device == b.device and a.data_ptr() == b.data_ptr()
 
 
 _latest = threading.local()
 
 
 def convert_on_load(layer: SparseConvolution, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> None:
-    """Puts the layer's entry of `state_dict` in the layer's own layout."""
-    key = prefix + "weight"
-    if key in state_dict and layer._parameters.get("weight") is not None:
-        if not hasattr(_latest, "load") or _latest.load.errors is not errors:
-            _latest.load = _Load(errors)
-        state_dict[key] = _latest.load.convert(layer, key, state_dict[key])
+    """Puts the layer's entries of `state_dict` in the layer's own layout."""
+    for name in _weight_names(layer):
+        if (key := prefix + name) in state_dict:
+            if not hasattr(_latest, "load") or _latest.load.errors is not errors:
+                _latest.load = _Load(errors)
+            state_dict[key] = _latest.load.convert(layer, name, key, state_dict[key])
