@@ -33,3 +33,13 @@ class Activation(Enum):
     ReLU = 1
     Sigmoid = 2
     LeakyReLU = 3
+
+    # So that they compare with the members of a real cumm's enumeration.
+    def __eq__(self, other: object) -> bool:
+        return type(other).__name__ == "Activation" and getattr(other, "name", None) == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)

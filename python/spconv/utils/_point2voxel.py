@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from spconv.pytorch.utils import PointToVoxel
 
 
-class _Result:
-    """What callers use of a cumm tensor."""
+class TensorView:
+    """What callers use of a cumm tensor. The bundled `cumm.tensorview` calls it `Tensor`."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
@@ -21,11 +21,25 @@ class _Result:
     def shape(self) -> list[int]:
         return list(self._tensor.shape)
 
+    @property
+    def ndim(self) -> int:
+        return self._tensor.dim()
+
+    @property
+    def size(self) -> int:
+        return self._tensor.numel()
+
     def dim(self, axis: int) -> int:
         return self._tensor.shape[axis]
 
-    def cpu(self) -> _Result:
-        return _Result(self._tensor.cpu())
+    def cpu(self) -> TensorView:
+        return TensorView(self._tensor.cpu())
+
+    def cuda(self) -> TensorView:
+        return TensorView(self._tensor.cuda())
+
+    def clone(self) -> TensorView:
+        return TensorView(self._tensor.clone())
 
     def numpy(self) -> NDArray[Any]:
         """A copy."""
@@ -36,7 +50,8 @@ class _Result:
         return self._tensor.numpy()
 
 
-_Results = tuple[_Result, _Result, _Result]
+_Result = TensorView  # as stored pickles name it
+_Views = tuple[TensorView, TensorView, TensorView]
 
 
 class _Point2Voxel:
@@ -62,23 +77,27 @@ class _Point2Voxel:
         """In zyx order."""
         return self._voxelizer.grid_size
 
-    def point_to_voxel(self, points: Any, clear_voxels: bool = True) -> _Results:
+    def point_to_voxel(self, points: Any, clear_voxels: bool = True) -> _Views:
         """Returns voxels, zyx coordinates and counts, each with `numpy()` and `numpy_view()`."""
         return self._run(points, empty_mean=False)
 
-    def point_to_voxel_empty_mean(self, points: Any, clear_voxels: bool = True) -> _Results:
+    def point_to_voxel_empty_mean(self, points: Any, clear_voxels: bool = True) -> _Views:
         """As point_to_voxel, with the mean of each voxel's kept points in its empty slots."""
         return self._run(points, empty_mean=True)
 
-    def _run(self, points: Any, empty_mean: bool) -> _Results:
+    def _run(self, points: Any, empty_mean: bool) -> _Views:
+        if isinstance(points, TensorView):
+            points = points._tensor.to(self._device)
+        elif self._device == "cuda" and not isinstance(points, torch.Tensor) and hasattr(points, "cpu"):
+            points = points.cpu()  # a real cumm's tensor, which has no array while it is on the GPU
         voxels, coordinates, counts = self._voxelizer(points, empty_mean=empty_mean)
-        return _Result(voxels), _Result(coordinates), _Result(counts)
+        return TensorView(voxels), TensorView(coordinates), TensorView(counts)
 
 
 class _Point2VoxelGPU(_Point2Voxel):
     _device = "cuda"
 
-    def point_to_voxel_hash(self, points: Any, clear_voxels: bool = True, empty_mean: bool = False) -> _Results:
+    def point_to_voxel_hash(self, points: Any, clear_voxels: bool = True, empty_mean: bool = False) -> _Views:
         """As point_to_voxel, on the current stream."""
         return self._run(points, empty_mean)
 
