@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from tqdm import tqdm
 
 import spconv.pytorch as spconv
+from checkpoints import is_finite, load_checkpoint, save_checkpoint
 from report import confusion, save_picture, scores
 from scans import CLASSES, UNLABELLED, Scan, SemanticKitti, Streets, splits
 from spconv.models import MinkUNet
@@ -98,25 +99,9 @@ def point_loss(logits: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.float(), counts, reduction="sum") / counts.sum().clamp(min=1)
 
 
-def save_checkpoint(state: dict[str, Any], path: Path) -> None:
-    """Whenever the process dies, `path` is either the old checkpoint or the new one."""
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        torch.save(state, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def load_checkpoint(path: Path, recipe: dict[str, Any]) -> Any:
-    try:
-        state = torch.load(path, "cpu", weights_only=True)
-        changes = [f"{name} {state['recipe'][name]}" for name in recipe if state["recipe"][name] != recipe[name]]
-    except Exception as error:  # torch.load raises many kinds
-        raise ValueError(f"{path} is damaged, or is not a checkpoint of this script") from error
-    if changes:
-        raise ValueError(f"{path} is from a run with {', '.join(changes)}; give another --out to start afresh")
-    return state
+def has_diverged(state: dict[str, Any], losses: Tensor) -> bool:
+    """True if a weight or a statistic is not finite, or the latest losses are far above that of a blind guess."""
+    return not (is_finite(state) and losses[-3:].mean() < 20 * math.log(len(CLASSES)))
 
 
 def train(model: nn.Module, scans: SemanticKitti | Streets, device: torch.device, args: argparse.Namespace) -> Tensor:
@@ -128,10 +113,8 @@ def train(model: nn.Module, scans: SemanticKitti | Streets, device: torch.device
     recipe |= {"processes": WORLD_SIZE, "data": type(scans).__name__, "scans": len(scans)}
     path, start, losses = args.out / "checkpoint.pt", 0, torch.zeros(args.steps, device=device)
     if path.exists():
-        state = load_checkpoint(path, recipe)
-        for name, part in parts.items():
-            part.load_state_dict(state[name])
-        start, losses = state["step"], state["losses"].to(device)
+        start, losses = load_checkpoint(path, recipe, parts)
+        losses = losses.to(device)
         show(f"Resuming from {path} after step {start}")
     wrapped = nn.parallel.DistributedDataParallel(model) if distributed.is_initialized() else model
 
@@ -155,6 +138,9 @@ def train(model: nn.Module, scans: SemanticKitti | Streets, device: torch.device
             progress.set_postfix(loss=float(losses[done - 10 : done].mean()), refresh=False)
         if RANK == 0 and (done % args.save_every == 0 or done == args.steps):
             state = {name: part.state_dict() for name, part in parts.items()}
+            if has_diverged(state, losses[:done]):
+                kept = f"; {path} is left as it was" if path.exists() else ""
+                raise ValueError(f"training has diverged by step {done}{kept}. Try a lower --learning-rate")
             save_checkpoint(state | {"recipe": recipe, "step": done, "losses": losses}, path)
     return losses
 

@@ -110,10 +110,10 @@ def test_learns_and_reports(train, folder, precision, device):
 
 def test_a_killed_run_resumes_to_the_same_bits(train, folder, device):
     arguments = [*options(folder, device, 12), "--save-every", "2"]
-    checkpoint, partial = folder / "out" / "checkpoint.pt", folder / "out" / "checkpoint.partial"
+    checkpoint = folder / "out" / "checkpoint.pt"
     with subprocess.Popen([sys.executable, TRAIN, *arguments]) as process:
         # The kill falls, as a rule, while the second checkpoint is half written.
-        while process.poll() is None and not (checkpoint.exists() and partial.exists()):
+        while process.poll() is None and not (checkpoint.exists() and any(checkpoint.parent.glob("*.partial"))):
             time.sleep(0.001)
         process.kill()
     assert process.returncode == -signal.SIGKILL
@@ -130,6 +130,43 @@ def test_a_killed_run_resumes_to_the_same_bits(train, folder, device):
     checkpoint.write_bytes(checkpoint.read_bytes()[:1000])
     with pytest.raises(SystemExit, match=r"^error: \S+checkpoint.pt is damaged"):
         train(*arguments)
+
+
+def test_a_damaged_checkpoint_is_refused(train, folder):
+    arguments, path = options(folder, "cpu", 1), folder / "out" / "checkpoint.pt"
+    train(*arguments)
+    good, state = path.read_bytes(), saved(folder / "out")
+    name, weight = max(state["model"].items(), key=lambda item: item[1].numel())
+    flipped = bytearray(good)
+    flipped[good.index(weight.numpy().tobytes())] ^= 1
+    models = [{}, state["model"] | {name: weight[1:]}, state["model"] | {name: weight * torch.nan}]
+    edits = [{"step": 5}, {"losses": torch.zeros(7)}, {"optimizer": None}, *({"model": model} for model in models)]
+    for edit in None, *edits:
+        path.write_bytes(flipped) if edit is None else torch.save(state | edit, path)
+        with pytest.raises(SystemExit, match=r"^error: \S+checkpoint.pt is damaged"):
+            train(*arguments)
+
+
+def test_a_diverged_run_leaves_the_last_good_checkpoint(example, folder, monkeypatch):
+    script = example("train")
+    monkeypatch.setattr(script, "learning_rate", lambda step, _: 0.01 if step < 2 else 1e6)
+    monkeypatch.setattr(sys, "argv", ["train", *map(str, options(folder, "cpu", 6)), "--save-every", "2"])
+    with pytest.raises(ValueError, match=r"diverged by step 4; \S+ is left as it was"):
+        script.run(script.parse_arguments())
+    assert saved(folder / "out")["step"] == 2
+
+
+def test_two_writers_do_not_share_a_temporary_file(example, tmp_path):
+    save, path = example("checkpoints").save_checkpoint, tmp_path / "checkpoint.pt"
+
+    class Interrupts:
+        def __reduce__(self):
+            save({"writer": "second", "weights": torch.ones(9999)}, path)
+            return str, ("first",)
+
+    save({"writer": Interrupts()}, path)
+    assert torch.load(path, weights_only=False) == {"writer": "first"}
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_two_processes_under_torchrun(folder, device):
