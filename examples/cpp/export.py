@@ -1,12 +1,13 @@
 """Exports a backbone, with its voxelizer, for the C++ program beside this file."""
 
 import argparse
+import sys
 
-import numpy as np
 import torch
 
 import spconv.pytorch as sp
 from spconv import models
+from spconv.utils import read_points
 
 # A backbone, the size of its voxels, their range, and the shape of its grid.
 NETWORKS = {
@@ -19,8 +20,9 @@ NETWORKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("network", choices=NETWORKS)
-    parser.add_argument("scan", help="a typical KITTI .bin or nuScenes .pcd.bin, from which the capacities follow")
+    parser.add_argument("scan", help="a typical scan around the sensor, from which the capacities follow")
     parser.add_argument("file", help="the .safetensors file to write")
+    parser.add_argument("--columns", type=int, help="of a .bin scan (default: 4, or 5 for a .pcd.bin)")
     parser.add_argument("--weights", help="the backbone's state_dict, from torch.save; otherwise they are random")
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="float16")
     parser.add_argument(
@@ -37,8 +39,10 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = sp.SparseSequential(voxelize=voxelize, backbone=backbone).to(device, getattr(torch, options.dtype)).eval()
 
-    scan = np.fromfile(options.scan, "<f4").reshape(-1, 5 if options.scan.endswith(".pcd.bin") else 4)
-    points = torch.tensor(scan[:, :4], device=device).contiguous()
+    scan = torch.from_numpy(read_points(options.scan, options.columns))[:, :4].to(device, torch.float32)
+    points = torch.nn.functional.pad(scan, (0, 4 - scan.shape[1])).contiguous()  # a missing intensity is 0
+    if len(voxelize(points).features) == 0:
+        raise ValueError(f"{options.scan} has no point in the range of {options.network}, {bounds}")
     max_points, max_voxels = (round(options.room * len(rows)) for rows in (points, voxelize(points).features))
     capacities = sp.export(model, points, options.file, max_voxels=max_voxels, max_points=max_points)
     print(f"wrote {options.file}, with these capacities:")
@@ -47,4 +51,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ImportError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")

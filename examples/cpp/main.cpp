@@ -12,6 +12,7 @@ namespace {
 
 constexpr char kUsage[] = R"(usage: run_network NETWORK SCAN... [options]
   SCAN                  a KITTI .bin or a nuScenes .pcd.bin, one for each sample of the batch
+  --columns N           the float32 values in each point of the scans, if not 4, or 5 for a .pcd.bin
   --output FOLDER       write NAME.npy for each output, and NAME.indices.npy for a sparse one
   --frames N            time N more frames, and show the memory in use before and after
   --capacity NAME=ROWS  replace one of the file's capacities
@@ -21,6 +22,7 @@ struct Options {
   std::vector<std::string> files;
   std::filesystem::path output;
   int64_t frames = 0;
+  int64_t columns = 0;
   spconv::Network::Capacities capacities;
   bool cpu = false;
 };
@@ -41,6 +43,8 @@ Options parse(const std::vector<std::string>& words) {
       options.cpu = true;
     } else if (word == "--output" && has_value) {
       options.output = words[++i];
+    } else if (word == "--columns" && has_value) {
+      options.columns = count_in(words[++i]);
     } else if (word == "--frames" && has_value) {
       options.frames = count_in(words[++i]);
     } else if (word == "--capacity" && has_value) {
@@ -122,7 +126,7 @@ void run(const Options& options) {
   std::vector<std::shared_ptr<void>> memory;
   std::vector<spconv::Points> clouds;
   for (size_t i = 1; i < options.files.size(); ++i) {
-    const std::vector<float> points = read_scan(options.files[i], columns);
+    const std::vector<float> points = read_scan(options.files[i], columns, options.columns);
     void* data = memory.emplace_back(device->allocate(points.size() * sizeof(float))).get();
     device->copy(data, points.data(), points.size() * sizeof(float));
     clouds.push_back({data, spconv::DType::kFloat32, static_cast<int64_t>(points.size() / columns), columns});

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from spconv._demo.street import labelled_street_scan
+from spconv.utils import read_points
 
 # The benchmark's 19 classes, and the raw ids that each stands for. Those from 252 are objects in motion.
 CLASSES = {
@@ -90,7 +91,7 @@ class SemanticKitti(Dataset[Scan]):
 
     def __getitem__(self, index: int) -> Scan:
         scan, labels = self.files[index]
-        points = np.fromfile(scan, "<f4").reshape(-1, 4)
+        points = read_points(scan, columns=4)
         if not np.isfinite(points).all():
             raise ValueError(f"{scan} holds a value that is not finite")
         return Scan(torch.from_numpy(points), _classes(np.fromfile(labels, "<u4"), labels))

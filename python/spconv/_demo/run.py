@@ -11,11 +11,12 @@ from torch import Tensor
 
 import spconv.pytorch as spconv
 from spconv._demo.clock import device_name, milliseconds
-from spconv._demo.scan import read_scan
+from spconv._demo.scan import place_on_grid
 from spconv._demo.street import street_scan
-from spconv._demo.voxels import REACH, VOXELS, Voxelizer
+from spconv._demo.voxels import VOXELS, Voxelizer
 from spconv._native import _C
 from spconv.models import SECOND
+from spconv.utils import read_points
 
 DATAFLOWS = {
     "gather-scatter": "gather, GEMM, scatter-add",
@@ -23,26 +24,25 @@ DATAFLOWS = {
 }
 
 
-def run_demo(scan: Path | None, plot: Path | None, device_type: str | None) -> None:
-    """Prints the report. Bad input raises OSError or ValueError, with a message of one line."""
+def run_demo(scan: Path | None, plot: Path | None, device_type: str | None, columns: int | None = None) -> None:
+    """Prints the report. Bad input raises OSError, ImportError or ValueError, with a message of one line."""
     if plot is not None and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: python -m pip install matplotlib")
     device, remark = _choose_device(device_type)
     on_gpu = device.type == "cuda"
     source = "a generated street scene" if scan is None else str(scan)
-    points = torch.from_numpy(street_scan() if scan is None else read_scan(scan)).to(device)
     voxelizer = Voxelizer(*VOXELS, device)
-    features, indices, rows = voxelizer(points)
-    features = features.nan_to_num(0, 0, 0)  # some sensors have no intensity for some points
+    points, origin = place_on_grid(street_scan() if scan is None else read_points(scan, columns), voxelizer.bounds)
+    features, indices, rows = voxelizer(torch.from_numpy(points).to(device))
     if len(features) < 2:
-        raise ValueError(
-            f"{source} fills {len(features)} voxels, too few for batch statistics; "
-            f"positions must be in metres, within {REACH} of the sensor"
-        )
+        raise ValueError(f"{source} fills fewer than the 2 voxels that batch statistics need; is it in metres?")
 
     _show("Scan", f"{source}: {len(points):,} points" + (" (no SCAN was given)" if scan is None else ""))
     size = " x ".join(map(str, voxelizer.size))
     _show("Voxels", f"{len(features):,} of {size} m; the grid leaves out {int((rows < 0).sum()):,} of the points")
+    low, high = voxelizer.bounds[:3], voxelizer.bounds[3:]
+    spans = [f"{axis} {at + a:.1f} to {at + b:.1f}" for axis, at, a, b in zip("xyz", origin, low, high, strict=True)]
+    _show("Grid", f"{', '.join(spans)}, taken to be metres")
     _show("Device", device_name(device) + remark)
     torch.manual_seed(0)
     model = SECOND().to(device)
@@ -88,7 +88,7 @@ def run_demo(scan: Path | None, plot: Path | None, device_type: str | None) -> N
     if plot is not None:
         from spconv._demo.plot import save_plot  # matplotlib is optional
 
-        save_plot(levels, voxelizer.bounds, source, plot)
+        save_plot(levels, voxelizer.bounds, f"{source} around {origin}" if any(origin) else source, plot)
         _show("Picture", str(plot))
 
 

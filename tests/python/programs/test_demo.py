@@ -1,6 +1,5 @@
 """`python -m spconv demo`: what it reads, what it reports and how it fails."""
 
-import io
 import os
 import re
 import subprocess
@@ -12,20 +11,14 @@ import pytest
 import torch
 
 from spconv.__main__ import _main
-from spconv._demo.scan import read_scan
+from spconv._demo.scan import place_on_grid
 from spconv._demo.street import GROUND, RANGE, street_scan
 
 # Voxels are 0.1 x 0.1 x 0.2 m from (-76.8, -76.8, -4). The first two points share one, and the last is out of reach.
 # The cells (z, y, x) are (16, 768, 768) and (16, 768, 801). With padding, an odd coordinate reaches two sites of the
 # next level; without it, as for z from level 3 on, an even one does.
-POINTS = np.array([[0.05, 0.05, -0.7, 0.5], [0.06, 0.04, -0.7, 0.25], [3.35, 0.05, -0.7, 1], [99, 0, 0, 0]], "<f4")
+POINTS = np.array([[0.05, 0.05, -0.7, 0.5], [0.06, 0.04, -0.7, 0.25], [3.35, 0.05, -0.7, 1], [999, 0, 0, 0]], "<f4")
 VOXELS_BY_LEVEL = [2, 3, 3, 6, 6]
-
-
-def npy(array):
-    file = io.BytesIO()
-    np.save(file, array)
-    return file.getvalue()
 
 
 def voxels_by_level(report):
@@ -38,36 +31,11 @@ def scan(tmp_path):
     return tmp_path / "scan.bin"
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "expected"),
-    [
-        ("kitti.bin", POINTS.tobytes(), POINTS),
-        ("nuscenes.pcd.bin", np.pad(POINTS, ((0, 0), (0, 1)), constant_values=7).tobytes(), POINTS),
-        ("xyz.npy", npy(POINTS[:, :3]), POINTS * [1, 1, 1, 0]),
-        ("wide.npy", npy(np.asfortranarray(np.tile(POINTS, 2), ">f8")), POINTS),
-    ],
-    ids=["kitti", "nuscenes", "xyz", "wide"],
-)
-def test_reads_each_format(tmp_path, name, data, expected):
-    (tmp_path / name).write_bytes(data)
-    points = read_scan(tmp_path / name)
-    assert points.dtype == np.float32
-    np.testing.assert_array_equal(points, expected)
-
-
 BAD_FILES = {
     "missing.bin": (None, "No such file"),
-    "empty.bin": (b"", "is empty"),
-    "empty.npy": (b"", "is empty"),
-    "no_rows.npy": (npy(POINTS[:0]), "holds no points"),
-    "cut.bin": (POINTS.tobytes()[:-4], "truncated.* 16-byte"),
-    "cut.pcd.bin": (POINTS.tobytes(), "truncated.* 20-byte"),
-    "cut.npy": (npy(POINTS)[:-4], "truncated"),
-    "cut_header.npy": (npy(POINTS)[:20], "truncated"),
-    "objects.npy": (npy(POINTS.astype(object)), "not a NumPy array of numbers"),
-    "flat.npy": (npy(POINTS[:, :2]), r"not float32 \[4, 2\]"),
-    "scan.ply": (b"ply", "not a KITTI"),
-    "millimetres.bin": ((POINTS * 1000).tobytes(), "fills 0 voxels.* metres"),
+    "cut.bin": (POINTS.tobytes()[:-4], "truncated.*--columns"),
+    "millimetres.bin": ((POINTS[1:] * 1000).tobytes(), "fewer than the 2 voxels.* metres"),
+    "nowhere.bin": (np.full((4, 4), np.nan, "<f4").tobytes(), "fewer than the 2 voxels"),
 }
 
 
@@ -100,6 +68,24 @@ def test_report_of_a_worked_scan(scan, capsys, device):
     assert re.search(r"[\d.]+ ms forward and backward, synchronized", report)
     fused = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
     assert ("fused implicit GEMM" in report, "gather, GEMM, scatter-add" in report) == (fused, not fused)
+
+
+def test_a_cloud_in_map_coordinates_keeps_its_centimetres():
+    street = street_scan()[::50].astype(np.float64)
+    cloud = street * [1, 1, 1, 65535] + [691_234.5, 5_334_567.8, 512.3, 0]
+    cloud[0, :3], cloud[1] = 0, np.nan  # as sensors mark points without an echo
+    low, high = [-76.8, -76.8, -4], [76.8, 76.8, 4.2]
+    points, origin = place_on_grid(cloud, low + high)
+    np.testing.assert_allclose(points[2:, :3].astype(np.float64) + origin, cloud[2:, :3], rtol=0, atol=1e-4)
+    assert ((points[:, :3] >= low) & (points[:, :3] < high)).all(1).mean() > 0.98
+    assert points[:, 3].max() == 1
+    assert place_on_grid(street, low + high)[1] == [0, 0, 0]
+
+
+def test_columns_option(tmp_path, capsys):
+    np.pad(POINTS[:3] + np.float32([4000, -2000, 300, 0]), [(0, 0), (0, 2)]).tofile(tmp_path / "six.bin")
+    _main(["demo", str(tmp_path / "six.bin"), "--columns", "6", "--device", "cpu"])
+    assert re.search(r"3 points\n.* leaves out 0 of the points\nGrid +x 392[45]", capsys.readouterr().out)
 
 
 def test_without_a_file_it_generates_a_street_and_says_so(tmp_path, capsys):
