@@ -1,7 +1,8 @@
 """Folding norms, residual adds and ReLUs into the convolutions before them.
 
-`sandbox` runs a module's forward on stand-ins, which write its steps into a `recording`. `folding` rewrites those, and
-`model` runs the result in place of the forward for as long as everything that the forward read stays the same.
+`interpreter` follows a forward's bytecode, `tracing` and `surroundings` say what each operation means, and `steps`
+writes those that depend on the input into a `recording`. `folding` rewrites that, and `model` runs the resulting
+`program` in place of the forward for as long as everything that the forward read stays the same.
 """
 
 from spconv.pytorch._fuse.model import fuse

@@ -1,20 +1,20 @@
-"""Rewrites a recording, so that each convolution also does the norm, add and ReLU that follow it."""
+"""Rewrites a stretch, so that each convolution also does the norm, add and ReLU that follow it."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from spconv.pytorch._fuse.recording import Recording, Role, operands, step
+from spconv.pytorch._fuse.recording import Node, Recording, Role, Stretch, nodes_in
+from spconv.pytorch._fuse.steps import NO_CONVOLUTION
 from spconv.pytorch._layers.norm import normalize
 from spconv.pytorch._layers.windowed import WindowedLayer
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 
 _EPILOGUE = (Role.NORM, Role.ADD, Role.RELU)  # in the order in which a kernel applies them
-_READS_ONLY_SITES = (Role.REPLACE, Role.SITES, Role.SAME_SITES)
 
 
 class Folded(NamedTuple):
@@ -34,157 +34,144 @@ class Left(NamedTuple):
 
 
 def fold(recording: Recording) -> tuple[list[Folded], list[Left]]:
-    graph = recording.graph
-    _drop_unused(graph)
-    _bypass_copies(graph)
-    folded = []
-    for conv in [node for node in graph.nodes if step(node).role is Role.CONV]:
-        if epilogue := _epilogue(conv):
-            norm = step(epilogue[Role.NORM]).name if Role.NORM in epilogue else None
-            folded.append(Folded(step(conv).name, norm, Role.ADD in epilogue, Role.RELU in epilogue))
-            _merge(recording, conv, epilogue)
-    left = [
-        Left(about.name, about.obstacle or "it does not follow a convolution")
-        for about in map(step, graph.nodes)
-        if about.obstacle or about.role in _EPILOGUE
-    ]
-    for norm in [node for node in graph.nodes if step(node).role is Role.NORM]:
-        _normalize_natively(recording, norm)
-    _drop_unused(graph)
+    folded, left = [], []
+    for stretch in recording.stretches:
+        graph = _Graph(stretch)
+        for conv in [node for node in stretch.nodes if node.role is Role.CONV]:
+            if epilogue := graph.epilogue(conv):
+                norm = epilogue[Role.NORM].name if Role.NORM in epilogue else None
+                folded.append(Folded(conv.name, norm, Role.ADD in epilogue, Role.RELU in epilogue))
+                graph.merge(conv, epilogue)
+        steps = (node for node in (*stretch.nodes, *stretch.after) if node.obstacle or node.role in _EPILOGUE)
+        left += [Left(node.name, node.obstacle or NO_CONVOLUTION) for node in steps]
+        for node in [node for node in stretch.nodes if node.role is Role.NORM]:
+            graph.normalize_natively(node)
+        graph.drop_unused()
     return folded, left
 
 
-def _drop_unused(graph: fx.Graph) -> None:
-    for node in reversed(graph.nodes):
-        if not node.users and step(node).role in (Role.FEATURES, Role.REPLACE, Role.CONSTANT):
-            graph.erase_node(node)
+class _Graph:
+    def __init__(self, stretch: Stretch) -> None:
+        self.nodes, self.results = stretch.nodes, stretch.results
+        self.drop_unused()
 
+    def users(self, value: Node) -> list[Node]:
+        """Once for each use. Outliving the stretch is one."""
+        later = [Node(None) for result in self.results.values() if result is value]
+        return [node for node in self.nodes for operand in node.operands if operand is value] + later
 
-def _bypass_copies(graph: fx.Graph) -> None:
-    """Drops a `replace_feature` that serves only for its sites, since it would count as a use of its features."""
-    for node in reversed(graph.nodes):
-        if step(node).role is Role.REPLACE and all(step(user).role in _READS_ONLY_SITES for user in node.users):
-            waiting, later = set(node.users), node.next
-            while waiting and (step(later).only_reads or step(later).in_place):
-                waiting.discard(later)
-                later = later.next
-            if not waiting:
-                node.replace_all_uses_with(operands(node)[0])
-                graph.erase_node(node)
+    def replace(self, old: Node, new: Node) -> None:
+        self.nodes.remove(old)
+        for node in self.nodes:
+            node.operands = tuple(new if operand is old else operand for operand in node.operands)
+        self.results.update({step: new for step, result in self.results.items() if result is old})
 
+    def drop_unused(self) -> None:
+        used = {*self.results.values(), *(operand for node in self.nodes for operand in nodes_in(node))}
+        self.nodes[:] = [node for node in self.nodes if node in used or node.role is not Role.FEATURES]
 
-def _features(conv: fx.Node) -> list[fx.Node]:
-    return [user for user in conv.users if step(user).role is Role.FEATURES]
-
-
-def _epilogue(conv: fx.Node) -> dict[Role, fx.Node]:
-    """The steps that can join the convolution. The first that cannot is told why."""
-    epilogue: dict[Role, fx.Node] = {}
-    if not (reads := _features(conv)):
+    def epilogue(self, conv: Node) -> dict[Role, Node]:
+        """The steps that can join the convolution. The first that cannot is told why."""
+        epilogue: dict[Role, Node] = {}
+        value = next((user for user in self.users(conv) if user.role is Role.FEATURES), None)
+        is_shared = any(user.role not in (Role.FEATURES, Role.REPLACE, Role.SITES) for user in self.users(conv))
+        while value and (followers := [user for user in self.users(value) if user.role in _EPILOGUE]):
+            if is_shared or len(self.users(value)) > 1:
+                obstacle = "its input is used elsewhere too"
+            else:
+                obstacle = self._obstacle(conv, epilogue, value, followers[0])
+            if obstacle:
+                for follower in followers:
+                    follower.obstacle = obstacle
+                break
+            value = epilogue[followers[0].role] = followers[0]
         return epilogue
-    value = reads[0]
-    is_shared = len(reads) > 1 or any(step(user).role not in (Role.FEATURES, *_READS_ONLY_SITES) for user in conv.users)
-    while followers := [user for user in value.users if step(user).role in _EPILOGUE]:
-        if is_shared or len(value.users) > 1 or operands(followers[0]).count(value) > 1:
-            obstacle = "its input is used elsewhere too"
-        else:
-            obstacle = _obstacle(conv, epilogue, value, followers[0])
-        if obstacle:
-            for follower in followers:
-                step(follower).obstacle = obstacle
-            break
-        value = epilogue[step(followers[0]).role] = followers[0]
-    return epilogue
 
+    def _obstacle(self, conv: Node, epilogue: dict[Role, Node], value: Node, follower: Node) -> str:
+        if conv.module._current_plan().activates:
+            return f"{conv.name} has an activation of its own"
+        if any(role in epilogue for role in _EPILOGUE[_EPILOGUE.index(follower.role) :]):
+            return "a convolution applies one norm, one add and one ReLU, in that order"
+        if follower.role is Role.RELU:
+            return ""
+        if follower.role is Role.ADD:
+            if follower.writes and follower.operands[0] is not value:
+                return "it overwrites its other operand"
+            if _residual(follower, value).role is Role.PARAMETER:
+                return "it adds a parameter or buffer, not features"
 
-def _obstacle(conv: fx.Node, epilogue: dict[Role, fx.Node], value: fx.Node, follower: fx.Node) -> str:
-    about = step(follower)
-    if step(conv).module._current_plan().activates:
-        return f"{step(conv).name} has an activation of its own"
-    if any(role in epilogue for role in _EPILOGUE[_EPILOGUE.index(about.role) :]):
-        return "a convolution applies one norm, one add and one ReLU, in that order"
-    if about.role is Role.RELU:
+        # A norm moves up to the convolution, but both move down to an add, where the residual exists.
+        moved = [conv, *epilogue.values()] if follower.role is Role.ADD else [follower]
+        between = self.nodes[self.nodes.index(conv) + 1 : self.nodes.index(follower)]
+        for node in between:
+            if node not in moved and not all(_commutes(step, node, between) for step in moved):
+                return f"{node.name or 'another step'} runs between it and {conv.name}, and must stay there"
         return ""
-    if about.role is Role.ADD:
-        if about.in_place and operands(follower)[0] is not value:
-            return "it overwrites its other operand"
-        if step(_residual(follower, value)).role is Role.CONSTANT:
-            return "it adds a parameter or buffer, not features"
 
-    # A norm moves up to the convolution, but the convolution moves down to an add, where the residual exists.
-    passed: list[fx.Node] = []
-    node = conv.next
-    while node is not follower:
-        if node not in epilogue.values() and not _commutes(conv, node, passed, about.role is Role.ADD):
-            return f"{step(node).name or 'another step'} runs between it and {step(conv).name}, and must stay there"
-        passed.append(node)
-        node = node.next
-    return ""
+    def merge(self, conv: Node, epilogue: dict[Role, Node]) -> None:
+        (features,) = (user for user in self.users(conv) if user.role is Role.FEATURES)
+        norm, add = epilogue.get(Role.NORM), epilogue.get(Role.ADD)
+        residual = None if add is None else _residual(add, norm or features)
+        if add is not None:
+            for node in [node for node in self.nodes[: self.nodes.index(add)] if conv in (node, *nodes_in(node))]:
+                self.nodes.remove(node)
+                self.nodes.insert(self.nodes.index(add), node)
+        conv.function = _add_in_place if add is not None and add.writes else type(conv.module)._forward
+        conv.operands = conv.module, conv.operands[0], None, norm and norm.module, Role.RELU in epilogue, residual
+        for node in reversed(epilogue.values()):
+            self.replace(node, features)
+
+        # Nothing else has the convolution's output, so it can stand for one copy of itself.
+        copies = (user for user in self.users(conv) if user.role is Role.REPLACE and user.operands[1] is features)
+        if (copy := next(copies, None)) is not None:
+            self.replace(copy, conv)
+
+    def normalize_natively(self, norm: Node) -> None:
+        """A norm with no convolution to join still runs as one operation with its ReLU, as in a SparseSequential."""
+        users = self.users(norm)
+        relu = len(users) == 1 and users[0].role is Role.RELU
+        norm.function, norm.operands = normalize, (*norm.operands, norm.module, relu)
+        if relu:
+            self.replace(users[0], norm)
 
 
-def _commutes(conv: fx.Node, node: fx.Node, passed: list[fx.Node], conv_moves: bool) -> bool:
-    about = step(node)
-    if about.in_place:  # harmless on a tensor that did not exist when the convolution ran
-        target = operands(node)[0]
-        if step(target).role is Role.FEATURES:
-            target = operands(target)[0]
-        return target in passed and step(target).role in (Role.CONV, *_EPILOGUE)
-    if not conv_moves:
-        return about.only_reads
-    if isinstance(about.module, WindowedLayer):  # 1.x layers store their keys where the other would look
-        layers = step(conv).module, about.module
-        same_key = layers[0].indice_key is not None and layers[0].indice_key == layers[1].indice_key
-        if same_key and any(type(layer)._route is not WindowedLayer._route for layer in layers):
+def _commutes(step: Node, node: Node, between: list[Node]) -> bool:
+    if node.writes:  # harmless on a tensor that did not exist when the convolution ran
+        target = node.operands[0]
+        target = target.operands[0] if getattr(target, "role", None) is Role.FEATURES else target
+        return any(target is other and other.role in (Role.CONV, *_EPILOGUE) for other in between)
+    if step.module is None:
+        return True
+    # A norm may update its statistics, and a parametrized weight may do anything.
+    modules = [module for module in (node.module, *node.operands) if isinstance(module, nn.Module)]
+    if step.role is Role.NORM and any(module is step.module for module in modules):
+        return False
+    if any(module._modules for module in (step.module, *modules)) and node.module is not None:
+        return False
+    if isinstance(step.module, WindowedLayer) and isinstance(node.module, WindowedLayer):
+        # A 1.x layer stores its key in its input, where the other would look, and a 2.x layer copies what is there.
+        keys = step.module.indice_key, node.module.indice_key
+        shares = [type(layer)._route is not WindowedLayer._route for layer in (step.module, node.module)]
+        if any(shares) and keys != (None, None) and (keys[0] == keys[1] or not all(shares)):
             return False
-    return about.only_reads and (conv not in node.all_input_nodes or about.role in (Role.FEATURES, Role.SAME_SITES))
+    return step.role is Role.NORM or step not in nodes_in(node) or node.role in (Role.FEATURES, Role.SITES)
 
 
-def _residual(add: fx.Node, value: fx.Node) -> fx.Node:
-    first, second = operands(add)
+def _residual(add: Node, value: Node) -> Node:
+    first, second = add.operands
     return second if first is value else first  # type: ignore[no-any-return]
 
 
-def _merge(recording: Recording, conv: fx.Node, epilogue: dict[Role, fx.Node]) -> None:
-    graph, (features,) = recording.graph, _features(conv)
-    norm, add = epilogue.get(Role.NORM), epilogue.get(Role.ADD)
-    residual = None if add is None else _residual(add, norm or features)
-    if add is not None:
-        order = {node: at for at, node in enumerate(graph.nodes)}
-        for node in (conv, *sorted((user for user in conv.users if order[user] < order[add]), key=order.__getitem__)):
-            add.prepend(node)
-
-    layer = step(conv).module
-    with graph.inserting_before(conv):
-        function = _add_in_place if add is not None and step(add).in_place else type(layer)._forward
-        callee, layer_node = recording.constant(function), recording.constant(layer)
-        norm_node = None if norm is None else recording.constant(step(norm).module)
-    conv.args = callee, layer_node, operands(conv)[0], None, norm_node, Role.RELU in epilogue, residual
-    for node in reversed(epilogue.values()):
-        node.replace_all_uses_with(features)
-        graph.erase_node(node)
-
-    copies = [user for user in conv.users if step(user).role in (Role.REPLACE, Role.SITES)]
-    if len(copies) == 1 and operands(copies[0]) == (conv, features):
-        copies[0].replace_all_uses_with(conv)
-        graph.erase_node(copies[0])
-
-
-def _normalize_natively(recording: Recording, norm: fx.Node) -> None:
-    """A norm with no convolution to join still runs as one operation with its ReLU, as in a SparseSequential."""
-    users = list(norm.users)
-    relu = len(users) == 1 and step(users[0]).role is Role.RELU
-    with recording.graph.inserting_before(norm):
-        norm.args = recording.constant(normalize), *operands(norm), recording.constant(step(norm).module), relu
-    if relu:
-        users[0].replace_all_uses_with(norm)
-        recording.graph.erase_node(users[0])
-
-
 def _add_in_place(
-    layer: SparseConvolution, x: SparseConvTensor, _: None, norm: nn.BatchNorm1d | None, relu: bool, residual: Tensor
+    layer: SparseConvolution, x: SparseConvTensor, _: None, norm: Any, relu: bool, residual: Tensor
 ) -> SparseConvTensor:
     """Unlike `+`, `+=` keeps the dtype of the convolution's result."""
-    dtype, device = x.features.dtype, residual.device.type
+    dtype, device = x._features.dtype, residual.device.type
     if torch.is_autocast_enabled(device) and dtype is not torch.float64:
         dtype = torch.get_autocast_dtype(device)
-    return layer._forward(x, None, norm, relu, residual if residual.dtype is dtype else residual.to(dtype))
+    if residual.dtype is dtype:
+        return layer._forward(x, None, norm, relu, residual)
+    out = layer._forward(x, None, norm, False)
+    out._features += residual
+    out._features = out._features.relu() if relu else out._features
+    return out

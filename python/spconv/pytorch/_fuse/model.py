@@ -2,58 +2,53 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-from spconv.pytorch._deploy.rowwise import tensors_in
+from spconv.pytorch._fuse.copying import copy_model, join
 from spconv.pytorch._fuse.folding import Folded, Left, fold
-from spconv.pytorch._fuse.layers import join, unfused_class
-from spconv.pytorch._fuse.recording import Kind, Recording, Unprovable, step
-from spconv.pytorch._fuse.sandbox import record
-from spconv.pytorch._layers.norm import calls_may_be_skipped
-from spconv.pytorch.core import SparseConvTensor, _is_traced
+from spconv.pytorch._fuse.interpreter import Unprovable
+from spconv.pytorch._fuse.program import Program
+from spconv.pytorch._fuse.references import asks_for_a_class, is_library, members_named, reach
+from spconv.pytorch._fuse.steps import SEQUENCES, unfused_class
+from spconv.pytorch._fuse.tracing import record
+from spconv.pytorch.core import _is_traced
 from spconv.pytorch.modules import is_sparse_conv
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def fuse(model: _Model) -> _Model:
-    """A copy of the model for inference, whose convolutions also do the batch norm, add and ReLU that follow them.
+def fuse(model: _Model, *, training: bool = False) -> _Model:
+    """A copy of the model, whose convolutions also do the batch norm, add and ReLU that follow them.
 
-    The copy has the model's attributes, methods and `state_dict`. It is in eval mode, its parameters need no gradient,
-    and `train()` is an error. Whatever cannot be proved safe to fold runs as before; `fusion_report()` of the copy
-    lists it, with reasons.
+    The copy has the model's attributes, methods and `state_dict`. Whatever is not understood runs as it was written;
+    `fusion_report()` of the copy lists it, with reasons.
+
+    Args:
+        training: by default the copy is for inference: it is in eval mode, has its own parameters, which need no
+            gradient, and `train()` is an error. With `training` it keeps the model's mode and shares its parameters
+            and buffers, so an optimizer of either trains both.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse takes a torch.nn.Module, got {type(model).__name__}")
-    fused = _copy(model)
-    fused.eval()
-    fused.requires_grad_(False)
+    fused = copy_model(model, share_tensors=training)
+    if not training:
+        fused.eval()
+        fused.requires_grad_(False)
+    examined = _examined(fused)
     for module in fused.modules():
-        program = _program(module)
-        if program is not None or module is fused:
-            module.__class__ = _fused_class(unfused_class(module))  # type: ignore[arg-type]
-            vars(module)["_fused_program"] = program
+        if isinstance(module, _Fused) or (module not in examined and (module is fused or _program(module, training))):
+            module.__class__ = _fused_class(unfused_class(module), training)  # type: ignore[arg-type]
+            vars(module)["_fused_program"] = _Programs(module)
+    if not isinstance(fused, _Fused):
+        methods = {"fusion_report": _report, "train": _train}
+        vars(fused).update({name: functools.partial(method, fused, training) for name, method in methods.items()})
     return fused
-
-
-def _copy(model: _Model) -> _Model:
-    try:
-        return copy.deepcopy(model)
-    except RuntimeError as error:
-        for path, module in model.named_modules():
-            for name, value in chain(module._buffers.items(), vars(module).items()):
-                if not all(tensor.is_leaf for tensor in tensors_in(value)):
-                    raise RuntimeError(
-                        f"fuse copies the model, but {join(path, name)} holds a tensor that autograd recorded, which "
-                        "PyTorch cannot copy. Detach or delete it first"
-                    ) from error
-        raise
 
 
 @dataclass(frozen=True)
@@ -72,98 +67,122 @@ class FusionReport:
         return "\n".join(lines + [f"  {name}: {reason}" for name, reason in self.left])
 
 
-class _Program:
-    """A folded recording, ready to run."""
-
-    def __init__(self, module: nn.Module, recording: Recording) -> None:
-        self.run = recording.compile()
-        self._children = module._modules  # which a replica made by DataParallel does not share
-        self._takes_sparse = [step(node).kind is Kind.SPARSE for node in recording.graph.find_nodes(op="placeholder")]
-        self._guards = list(recording.guards.values())
-
-    def stands_for(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
-        if module._modules is not self._children or len(args) != len(self._takes_sparse):
-            return False
-        for x, is_sparse in zip(args, self._takes_sparse, strict=False):
-            if not (isinstance(x, SparseConvTensor) and x._features.dim() == 2) if is_sparse else x is None:
-                return False
-        for read, key, value in self._guards:
-            if read(key) is not value:
-                return False
-        return calls_may_be_skipped()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of the module makes its own
-
-
 def _has_work(module: nn.Module) -> bool:
     has_forward = unfused_class(module).forward is not nn.Module.forward
     return has_forward and any(is_sparse_conv(m) for m in module.modules() if m is not module)
 
 
-def _program(module: nn.Module) -> _Program | None:
+def _examined(model: nn.Module) -> set[nn.Module]:
+    """The modules whose exact class a forward might ask for, and which therefore keep it."""
+
+    def children(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            yield child
+            if isinstance(child, (*SEQUENCES, nn.ModuleList, nn.ModuleDict)):
+                yield from children(child)
+
+    @functools.cache
+    def asks(kind: type) -> bool:
+        functions = (part for part in reach(members_named(kind)[0], names=frozenset()) if type(part) is FunctionType)
+        return any(asks_for_a_class(function.__code__) for function in functions if not is_library(function))
+
+    askers = [module for module in model.modules() if asks(unfused_class(module))]
+    return {examined for module in askers for examined in (module, *children(module))}
+
+
+def _program(module: nn.Module, training: bool) -> Program | None:
     if not _has_work(module):
         return None
     try:
-        recording = record(module)
+        recording = record(module, training)
     except Unprovable:
         return None
-    return _Program(module, recording) if fold(recording)[0] else None
+    return Program(recording) if fold(recording)[0] else None
+
+
+def _report(model: nn.Module, training: bool) -> FusionReport:
+    report = FusionReport([], [])
+    inlined: set[object] = set()
+    for path, module in model.named_modules():
+        if module in inlined or not _has_work(module):
+            continue
+        try:
+            recording = record(module, training)
+        except Unprovable as reason:
+            report.left.append(Left(join(path, "forward"), f"it {reason}"))
+            continue
+        folded, left = fold(recording)
+        if folded and not isinstance(module, _Fused):
+            reason_left = "a forward asks for the class of its module, or that has changed since it was fused"
+            report.left.append(Left(join(path, "forward"), reason_left))
+            continue
+        inlined |= recording.inlined
+        report.folded.extend(Folded(join(path, c), norm and join(path, norm), *rest) for c, norm, *rest in folded)
+        report.left.extend(Left(join(path, name), reason) for name, reason in left)
+    return report
+
+
+def _train(model: nn.Module, trains: bool, mode: bool = True) -> Any:
+    if mode and not trains:
+        raise RuntimeError("a fused model is for inference; fuse(model, training=True) makes one that trains")
+    return unfused_class(model).train(model, mode)
+
+
+class _Programs:
+    """A module's program for each value of its `training`, made by the first call in that mode."""
+
+    __slots__ = ("by_mode", "children")  # and so `reach` ends here
+
+    def __init__(self, module: nn.Module) -> None:
+        self.children = module._modules  # which a replica made by DataParallel does not share
+        self.by_mode: dict[bool, Program | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the module makes its own
 
 
 class _Fused(nn.Module):
     """What a fused module has beyond its own class."""
 
-    _fused_program: _Program | None = None
+    _trains: ClassVar[bool]
+    _fused_program: _Programs | None = None
 
     def train(self, mode: bool = True) -> Any:
-        if mode:
-            raise RuntimeError("a fused model is for inference; train the original, and fuse it again")
-        return super().train(mode)
+        return _train(self, self._trains, mode)
 
     def fusion_report(self) -> FusionReport:
         """What is folded in this module and below it, and what is not. Print it, or read `folded` and `left`."""
-        report = FusionReport([], [])
-        inlined: set[nn.Module] = set()
-        for path, module in self.named_modules():
-            if module in inlined or not _has_work(module):
-                continue
-            try:
-                recording = record(module)
-            except Unprovable as reason:
-                report.left.append(Left(join(path, "forward"), f"it {reason}"))
-                continue
-            folded, left = fold(recording)
-            inlined |= recording.inlined
-            report.folded.extend(Folded(join(path, c), norm and join(path, norm), *rest) for c, norm, *rest in folded)
-            report.left.extend(Left(join(path, name), reason) for name, reason in left)
-        return report
+        return _report(self, self._trains)
 
     def _get_name(self) -> str:
         return f"Fused{super()._get_name()}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_fused, (unfused_class(self),), self.__getstate__()
+        return _new_fused, (unfused_class(self), self._trains), self.__getstate__()
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
-        vars(self)["_fused_program"] = _program(self)
+        vars(self)["_fused_program"] = _Programs(self)
 
 
 @functools.cache
-def _fused_class(unfused: type[nn.Module]) -> type[nn.Module]:
+def _fused_class(unfused: type[nn.Module], training: bool) -> type[nn.Module]:
     @functools.wraps(unfused.forward)
-    def forward(self: _Fused, *args: Any, **kwargs: Any) -> Any:
-        if not _is_traced():  # a compiler does its own fusing
-            program = self._fused_program
-            if program is not None and not kwargs and program.stands_for(self, args):
-                return program.run(*args)
+    def forward(self: _Fused, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_traced() and not kwargs:  # a compiler does its own fusing
+            programs = self._fused_program
+            if programs is not None and programs.children is self._modules:
+                if self.training not in programs.by_mode:
+                    programs.by_mode[self.training] = _program(self, training)
+                program = programs.by_mode[self.training]
+                if program is not None and program.stands_for(args):
+                    return program.run(args)
         return unfused.forward(self, *args, **kwargs)
 
-    members = {"forward": forward, "_unfused_class": unfused, "__module__": unfused.__module__}
+    members = {"forward": forward, "_unfused_class": unfused, "_trains": training, "__module__": unfused.__module__}
     return type(unfused.__name__, (_Fused, unfused), members)
 
 
-def _new_fused(unfused: type[nn.Module]) -> nn.Module:
+def _new_fused(unfused: type[nn.Module], training: bool = False) -> nn.Module:
     """Saved models name this function, so it must stay here. All else that they hold is the unfused module."""
-    return object.__new__(_fused_class(unfused))  # type: ignore[arg-type]
+    return object.__new__(_fused_class(unfused, training))  # type: ignore[arg-type]

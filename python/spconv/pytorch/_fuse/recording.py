@@ -1,29 +1,35 @@
-"""The steps of one forward as a graph, and the conditions under which the forward takes just these steps."""
+"""The steps of one forward, and the conditions under which the forward takes just these steps.
+
+Each step is kept exactly as the forward wrote it. A run of steps that are all understood is a stretch, which also has
+a second form, in terms of features and sites. Only that form is folded, and it is used only if the stretch's
+conditions hold as it begins. Nothing is assumed about any other step, and nothing moves across one.
+"""
 
 from __future__ import annotations
 
 import enum
-import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
+from torch import Tensor
 
 from spconv.pytorch.core import SparseConvTensor
 
+# Holds while `read(key) is value`.
+Guard = tuple[Callable[[Any], Any], Any, object]
 
-class Unprovable(BaseException):
-    """Says what a forward does that a recording cannot stand for. Not an Exception, which the forward could catch."""
+
+class Guards(dict[object, Guard]):
+    def read(self, read: Callable[[Any], Any], key: Any) -> Any:
+        value = read(key)
+        self[read, key if type(key) is str else id(key)] = read, key, value
+        return value
 
 
 class Kind(enum.Enum):
     SPARSE = enum.auto()
     TENSOR = enum.auto()
-    UNKNOWN = enum.auto()
 
 
 class Role(enum.Enum):
@@ -33,300 +39,197 @@ class Role(enum.Enum):
     RELU = enum.auto()
     FEATURES = enum.auto()  # x.features
     REPLACE = enum.auto()  # x.replace_feature(features)
-    SITES = enum.auto()  # x.indices and the like
-    SAME_SITES = enum.auto()  # the check in a + b
-    CONSTANT = enum.auto()
+    SITES = enum.auto()  # reads nothing of a sparse tensor but its sites
+    PARAMETER = enum.auto()
     OTHER = enum.auto()
 
 
-@dataclass
-class Step:
-    """What is known about a node of the graph."""
+@dataclass(eq=False, repr=False)
+class Node:
+    """`function(*operands)`, and its result. An operand that is not a node is a constant."""
 
-    role: Role
-    kind: Kind
+    function: Any
+    operands: tuple[Any, ...] = ()
     name: str = ""
+    role: Role = Role.OTHER
     module: Any = None
-    only_reads: bool = True
-    in_place: bool = False  # of a ReLU or an add: it writes its first operand, and nothing else
-    private: bool = False  # a sparse tensor made here, that no unknown code has seen and so none can change
-    features: Symbol | None = None  # of a private tensor
+    writes: bool = False  # to its first operand
+    kind: Kind | None = None
+    is_certain: bool = False  # of its kind, even if the conditions of its stretch fail
+    follows: str = ""  # the convolution whose epilogue it could be part of
     obstacle: str = ""  # why it was not folded
 
 
-def step(node: fx.Node) -> Step:
-    return node.meta["step"]  # type: ignore[no-any-return]
+@dataclass(eq=False)
+class Dense:
+    """A tensor. After a step in place, `node` is that step."""
+
+    node: Node
 
 
-def is_constant(value: object) -> bool:
-    if type(value) is tuple:
-        return all(map(is_constant, value))
-    return (
-        value is None or value is ... or isinstance(value, int | float | str | enum.Enum | torch.dtype | torch.device)
-    )
+class Sparse:
+    """A sparse tensor. If the stretch made it, it need not exist: it is the sites of `base`, with `features`."""
+
+    def __init__(self, stretch: Stretch, base: Node, features: Dense | None = None, is_base: bool = True) -> None:
+        self.stretch, self.base, self.held, self.is_base = stretch, base, features, is_base
+
+    @property
+    def _features(self) -> Dense:
+        return self.held or Dense(self.stretch.add(_features, self.base, role=Role.FEATURES))
+
+    @_features.setter
+    def _features(self, features: Dense) -> None:
+        if self.held is None:
+            self.stretch.add(setattr, self.base, "_features", features, name="an assignment to features", writes=True)
+        else:
+            self.held, self.is_base = features, False
+
+    def replace_feature(self, features: Dense) -> Sparse:
+        return Sparse(self.stretch, self.base, features, is_base=False)
 
 
-def features_of(x: SparseConvTensor) -> Tensor:
-    return x.features
+@dataclass(eq=False)
+class Site:
+    """An attribute of a sparse tensor's sites. No step of a stretch uses or changes one, so it is read at the end."""
+
+    owner: Sparse
+    name: str
 
 
-def check_same_sites(a: SparseConvTensor, b: SparseConvTensor) -> None:
-    a._addend(b)
+Value = Dense | Sparse | Site | Node
+
+
+@dataclass(eq=False)
+class Stretch:
+    written: list[Node] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # the second form
+    after: list[Node] = field(default_factory=list)  # the steps up to the next stretch
+    values: dict[Node, Value] = field(default_factory=dict)  # what the written steps are in the second form
+    inputs: dict[Node, Kind] = field(default_factory=dict)  # from earlier steps, with the kind that each must have
+    guards: Guards = field(default_factory=Guards)
+    results: dict[Node, Node] = field(default_factory=dict)  # the written steps that are used later, and their twins
+
+    def value(self, written: Node) -> Any:
+        if written not in self.values:
+            assert written.kind is not None
+            self.inputs[written] = written.kind
+            self.values[written] = Sparse(self, written) if written.kind is Kind.SPARSE else Dense(written)
+        return self.values[written]
+
+    def add(self, function: Any, *operands: Any, **about: Any) -> Node:
+        self.nodes.append(Node(function, tuple(map(self.node_of, operands)), **about))
+        return self.nodes[-1]
+
+    def node_of(self, value: Any) -> Any:
+        if isinstance(value, Dense):
+            return value.node
+        if not isinstance(value, Sparse):
+            return value
+        return value.base if value.is_base else self.add(replace_feature, value.base, value.held, role=Role.REPLACE)
+
+    def finish(self, used_later: set[Node]) -> None:
+        """Makes the values that outlive the stretch, each once."""
+        outliving = {step: self.values[step] for step in self.written if step in used_later}
+        made = {value: self.node_of(value) for value in dict.fromkeys(outliving.values())}
+        for site in [value for value in made if isinstance(value, Site)]:
+            if site.owner in made or site.owner.held is None:
+                made[site] = self.add(getattr, made.get(site.owner, site.owner.base), site.name, role=Role.SITES)
+            else:
+                made[site] = self.add(_attribute_of_a_copy, site.owner.base, site.name, role=Role.SITES)
+        self.results = {step: made[value] for step, value in outliving.items()}
 
 
 class Recording:
-    def __init__(self) -> None:
-        self.graph = fx.Graph()
-        self.constants = SimpleNamespace()
-        self.inputs: list[Symbol] = []
-        # The steps are right while `read(key) is value` for each of these.
-        self.guards: dict[object, tuple[Callable[[Any], object], Any, object]] = {}
-        self.inlined: set[nn.Module] = set()  # containers whose members were recorded in their place
+    def __init__(self, inputs: int) -> None:
+        self.inputs = [Node(None, name="an argument") for _ in range(inputs)]
+        self.stretches = [Stretch()]
+        self.guards = Guards()
+        self.sparse_inputs: set[Node] = set()  # the forward has asked about them
+        self.inlined: set[object] = set()  # containers whose members were recorded in their place
+        self.last_opaque: Stretch | None = None  # the last stretch with steps after it
 
-    def guard(self, read: Callable[[Any], Any], key: Any) -> Any:
-        """Reads a value on which the steps depend."""
-        value = read(key)
-        self.guards[read, key if isinstance(key, str) else id(key)] = read, key, value
+    @property
+    def stretch(self) -> Stretch:
+        if self.stretches[-1].after:
+            self.stretches.append(Stretch())
+        return self.stretches[-1]
+
+    def read(self, read: Callable[[Any], Any], key: Any, name: str) -> Any:
+        """Reads a value that decides which steps there are. Steps that are not understood could change it."""
+        value = self.guards.read(read, key)
+        if self.last_opaque is not None:
+            after = self.last_opaque.after
+            if after[-1].function is not _check_unchanged:
+                after.append(Node(_check_unchanged, ([],)))
+            after[-1].operands[0].append((read, key, value, name))
         return value
 
-    def input(self) -> Symbol:
-        node = self.graph.placeholder(f"input_{len(self.inputs)}")
-        node.meta["step"] = Step(Role.OTHER, Kind.UNKNOWN)
-        self.inputs.append(Symbol(self, node))
-        return self.inputs[-1]
+    def opaque(self, name: str, function: Any, *operands: Any, obstacle: str = "") -> Node:
+        """A step that may do anything."""
+        step = Node(function, operands, name, obstacle=obstacle)
+        self.last_opaque = self.stretches[-1]
+        self.last_opaque.after.append(step)
+        return step
 
-    def constant(self, value: object) -> fx.Node:
-        name = f"constant_{len(vars(self.constants))}"
-        setattr(self.constants, name, value)
-        node = self.graph.get_attr(name)
-        node.meta["step"] = Step(Role.CONSTANT, Kind.UNKNOWN)
-        return node
+    def understood(self, value: Value, function: Any, *operands: Any) -> Node:
+        """A step whose second form, which gave `value`, is in the stretch already."""
+        step, stretch = Node(function, operands), self.stretch
+        stretch.written.append(step)
+        stretch.values[step] = value
+        if isinstance(value, Sparse):
+            source = value.held.node if value.held else value.base
+            step.kind, step.follows = Kind.SPARSE, source.follows
+            step.is_certain = value.base.is_certain or value.base in self.stretches[0].inputs
+        elif isinstance(value, Dense):
+            step.kind, step.is_certain, step.follows = Kind.TENSOR, value.node.is_certain, value.node.follows
+        step.is_certain |= stretch is self.stretches[0]  # whose conditions are checked before anything runs
+        return step
 
-    def add_node(self, about: Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
-        def argument(value: Any) -> Any:
-            if isinstance(value, Symbol):
-                step(value._node).private &= about.only_reads
-                return value._node
-            if isinstance(value, fx.Node) or value is None:
-                return value
-            if not is_constant(value):
-                name = getattr(value, "_stands_at", f"a {type(value).__name__}")
-                raise Unprovable(f"passes on {name or 'its module'}, which is not a constant")
-            return self.constant(value)
-
-        args, kwargs = fx.node.map_aggregate((args, kwargs), argument)  # type: ignore[assignment, misc, type-var]
-        node = self.graph.call_method("__call__", (self.constant(function), *args), kwargs)
-        node.meta["step"] = about
-        return node
-
-    def record(self, about: Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Symbol:
-        return Symbol(self, self.add_node(about, function, *args, **kwargs))
-
-    def record_unknown(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Symbol:
-        """A call that may return anything, and change or keep its arguments."""
-        return self.record(Step(Role.OTHER, Kind.UNKNOWN, name, only_reads=False), function, *args, **kwargs)
-
-    def finish(self, result: Any) -> None:
-        returned = self.record_unknown("return", lambda value: value, result)
-        self.graph.output(returned._node).meta["step"] = Step(Role.OTHER, Kind.UNKNOWN)
-
-    def compile(self) -> Callable[..., Any]:
-        code = self.graph.python_code("self")
-        names = dict(code.globals)
-        exec(compile(code.src, "<fused forward>", "exec"), names)
-        return partial(names["forward"], self.constants)
-
-    def is_sparse(self, x: object) -> bool:
-        """Asking this of an input settles it: the recording is then used only for sparse tensors there."""
-        if not isinstance(x, Symbol):
+    def expect(self, value: object, kind: Kind) -> bool:
+        """Takes a value of unknown kind for this one, on which the stretches that use it then depend."""
+        if not isinstance(value, Node):
             return False
-        if x._node.op == "placeholder":
-            step(x._node).kind = Kind.SPARSE
-        return step(x._node).kind is Kind.SPARSE
+        if value.kind is None and value not in self.stretch.values:
+            value.kind = kind
+        return value.kind is kind
 
-    def conv(self, name: str, conv: nn.Module, x: Symbol) -> Symbol:
-        self.is_sparse(x)
-        out = self.record(Step(Role.CONV, Kind.SPARSE, name, conv, private=True), conv, x)
-        step(out._node).features = self.features(out)
-        return out
+    def certain_kind(self, value: Node) -> Kind | None:
+        """A kind on which the forward may branch. An argument is taken for a sparse tensor, and checked."""
+        if value in self.inputs and self.expect(value, Kind.SPARSE):
+            self.sparse_inputs.add(value)
+            value.is_certain = True
+            return Kind.SPARSE
+        for stretch in self.stretches:
+            self.guards.update(stretch.guards)
+        return value.kind if value.is_certain else None
 
-    def features(self, x: Symbol) -> Symbol:
-        about = step(x._node)
-        if about.private and about.features is not None:
-            return about.features
-        return self.record(Step(Role.FEATURES, Kind.TENSOR), features_of, x)
-
-    def sites(self, x: Symbol) -> fx.Node:
-        """The earliest tensor that is sure to differ from `x` only in its features."""
-        about = step(x._node)
-        if about.private and about.role is Role.REPLACE and step(source := operands(x._node)[0]).private:
-            return source  # type: ignore[no-any-return]
-        return x._node
-
-    def replace_feature(self, x: Symbol, feature: Symbol) -> Symbol:
-        if not isinstance(feature, Symbol) or step(feature._node).kind is Kind.SPARSE:
-            raise Unprovable("gives a sparse tensor features that are not a tensor")
-        about = Step(Role.REPLACE, Kind.SPARSE, private=True, features=feature)
-        return self.record(about, _replace_feature, self.sites(x), feature)
-
-    def assign_features(self, x: Symbol, attribute: str, features: Symbol) -> None:
-        if step(x._node).private:  # `x` is its only name, so a new tensor can take its place
-            x._node = self.replace_feature(x, features)._node
-        else:
-            self.record_unknown("an assignment to features", setattr, x, attribute, features)
-
-    def relu(self, name: str, x: Symbol, in_place: bool) -> Symbol:
-        about = Step(Role.RELU, Kind.TENSOR, name, only_reads=not in_place, in_place=in_place)
-        return self._result(x, self.record(about, torch.relu_ if in_place else torch.relu, x))
-
-    def add(self, a: Any, b: Any, in_place: bool) -> Symbol:
-        kinds = [step(x._node).kind if isinstance(x, Symbol) else None for x in (a, b)]
-        if kinds == [Kind.TENSOR, Kind.TENSOR]:
-            about = Step(Role.ADD, Kind.TENSOR, "add", only_reads=not in_place, in_place=in_place)
-            return self._result(a, self.record(about, operator.iadd if in_place else operator.add, a, b))
-        if kinds[0] is Kind.SPARSE and kinds[1] in (Kind.SPARSE, Kind.TENSOR):
-            if kinds[1] is Kind.SPARSE:
-                self.record(Step(Role.SAME_SITES, Kind.UNKNOWN), check_same_sites, self.sites(a), self.sites(b))
-                b = self.features(b)
-            total = self.add(self.features(a), b, False)
-            if not in_place:
-                return self.replace_feature(a, total)
-            self.assign_features(a, "_features", total)
-            return a  # type: ignore[no-any-return]
-        out = self.operate(operator.iadd if in_place else operator.add, a, b)
-        if Kind.UNKNOWN in kinds and None not in kinds:
-            step(out._node).obstacle = "an operand is not known to be features"
-        return out
-
-    def operate(self, function: Callable[..., Any], *values: Any) -> Symbol:
-        """One of Python's operators."""
-        name = function.__name__
-        kinds = {step(x._node).kind for x in values if isinstance(x, Symbol)}
-        if kinds != {Kind.TENSOR}:
-            return self.record_unknown(name, function, *values)
-        return self.record(Step(Role.OTHER, Kind.TENSOR, name, only_reads=name not in _IN_PLACE), function, *values)
-
-    def _result(self, operand: Symbol, result: Symbol) -> Symbol:
-        if not step(result._node).in_place:
-            return result
-        operand._node = result._node
-        return operand
+    def finish(self) -> None:
+        used: set[Node] = set()
+        for stretch in reversed(self.stretches):
+            used.update(operand for step in stretch.after for operand in nodes_in(step))
+            stretch.finish(used)
+            used.update(operand for step in stretch.written for operand in nodes_in(step))
 
 
-def operands(node: fx.Node) -> tuple[Any, ...]:
-    """The arguments of a recorded call."""
-    return node.args[1:]
+def nodes_in(node: Node) -> list[Node]:
+    return [operand for operand in node.operands if isinstance(operand, Node)]
 
 
-def _replace_feature(x: SparseConvTensor, features: Tensor) -> SparseConvTensor:
+def _features(x: SparseConvTensor) -> Tensor:
+    return x._features
+
+
+def replace_feature(x: SparseConvTensor, features: Tensor) -> SparseConvTensor:
     return x.replace_feature(features)
 
 
-def _call_method(x: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(x, name)(*args, **kwargs)
+def _attribute_of_a_copy(x: SparseConvTensor, name: str) -> Any:
+    return getattr(x.shadow_copy(), name)
 
 
-# None of these is ever None, which a symbol could not pretend to be.
-_SITE_ATTRIBUTES = ("indices", "spatial_shape", "batch_size", "indice_dict")
-_TENSOR_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "T")
-
-
-class Symbol:
-    """Stands for a value that exists only when the forward really runs."""
-
-    __slots__ = ("_node", "_recording")
-    _node: fx.Node
-    _recording: Recording
-
-    def __init__(self, recording: Recording, node: fx.Node) -> None:
-        self._recording, self._node = recording, node
-
-    def __getattr__(self, name: str) -> Any:
-        recording = self._recording
-        if name in ("features", "_features"):
-            recording.is_sparse(self)
-            return recording.features(self)
-        if name == "replace_feature" and recording.is_sparse(self):
-            return partial(recording.replace_feature, self)
-        if name in _SITE_ATTRIBUTES and step(self._node).kind is not Kind.TENSOR:
-            return recording.record(Step(Role.SITES, Kind.UNKNOWN, name), getattr, recording.sites(self), name)
-        if name in ("dim", "ndim") and self._is_matrix():
-            return 2 if name == "ndim" else lambda: 2
-        if name in _TENSOR_ATTRIBUTES:
-            return recording.record(Step(Role.OTHER, Kind.UNKNOWN, name), getattr, self, name)
-        if step(self._node).kind is Kind.TENSOR and name in ("relu", "relu_"):
-            return lambda: recording.relu("relu", self, name == "relu_")
-        if step(self._node).kind is Kind.TENSOR and name in ("add", "add_"):
-            return lambda other, **options: (
-                recording.record_unknown(name, _call_method, self, name, other, **options)
-                if options
-                else recording.add(self, other, name == "add_")
+def _check_unchanged(reads: list[tuple[Callable[[Any], Any], Any, object, str]]) -> None:
+    for read, key, value, name in reads:
+        if read(key) is not value:
+            raise RuntimeError(
+                f"{name} was changed in the middle of a fused forward; fuse the module's children instead"
             )
-        if any(callable(getattr(owner, name, None)) for owner in (Tensor, SparseConvTensor)):
-            return partial(recording.record_unknown, name, _call_method, self, name)
-        raise Unprovable(f"reads the attribute {name} of a value that it is given or computes")
-
-    def _is_matrix(self) -> bool:
-        """True for the features of an input, which are checked, and for those of a convolution's output."""
-        if step(self._node).role is not Role.FEATURES:
-            return False
-        source = operands(self._node)[0]
-        if source.op == "placeholder":
-            return all(step(node).only_reads for node in self._recording.graph.nodes)
-        return step(source).role is Role.CONV and step(source).private
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in Symbol.__slots__:
-            object.__setattr__(self, name, value)
-        elif name in ("features", "_features"):
-            self._recording.assign_features(self, name, value)
-        else:
-            raise Unprovable(f"assigns the attribute {name} of a value that it is given or computes")
-
-    def __dir__(self) -> Any:
-        if not self._recording.is_sparse(self):
-            raise Unprovable("lists the attributes of a value whose type is not known")
-        return _SparseAttributes()
-
-    def __add__(self, other: Any) -> Symbol:
-        return self._recording.add(self, other, False)
-
-    def __iadd__(self, other: Any) -> Symbol:
-        return self._recording.add(self, other, True)
-
-    def __radd__(self, other: Any) -> Symbol:
-        return self._recording.add(other, self, False)
-
-    def __neg__(self) -> Symbol:
-        return self._recording.operate(operator.neg, self)
-
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise Unprovable("assigns an item of a value that it is given or computes")
-
-    def _needs_value(self, *_: Any) -> NoReturn:
-        raise Unprovable("needs a value that depends on its input")
-
-    __bool__ = __len__ = __iter__ = __contains__ = __index__ = __int__ = __float__ = _needs_value
-    __hash__ = __format__ = __str__ = __repr__ = _needs_value
-
-
-class _SparseAttributes:
-    """`x.__dir__()`, with which frameworks tell spconv 2.x from 1.x."""
-
-    def __contains__(self, name: object) -> bool:
-        if not hasattr(SparseConvTensor, str(name)):
-            raise Unprovable(f"asks whether a sparse tensor has the attribute {name}")
-        return True
-
-
-def _operator(name: str, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
-    function = getattr(operator, f"__{name}__")
-    return lambda self, other: self._recording.operate(function, *((other, self) if reflected else (self, other)))
-
-
-_ARITHMETIC = ("sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
-_IN_PLACE = tuple(f"i{name}" for name in ("add", *_ARITHMETIC))
-for _name in (*_ARITHMETIC, *_IN_PLACE[1:], "getitem", "eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Symbol, f"__{_name}__", _operator(_name))
-for _name in _ARITHMETIC:
-    setattr(Symbol, f"__r{_name}__", _operator(_name, reflected=True))
