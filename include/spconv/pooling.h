@@ -1,5 +1,5 @@
-// Max and average pooling over a rulebook's windows, and their derivatives. Arrays are contiguous, aligned to 16 bytes
-// and on the context's device: x is [input rows, channels] and y is [output rows, channels].
+// Max, average and sum pooling over a rulebook's windows, and their derivatives. Arrays are contiguous, aligned to 16
+// bytes and on the context's device: x is [input rows, channels] and y is [output rows, channels].
 #pragma once
 
 #include "spconv/rulebook.h"
@@ -27,5 +27,8 @@ void max_pool_tangent(const Context& context, const Pooling& pooling, const void
 // Divides by the number of inputs in the window.
 void average_pool(const Context& context, const Pooling& pooling, const void* x, void* y);
 void average_pool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad);
+
+void sum_pool(const Context& context, const Pooling& pooling, const void* x, void* y);
+void sum_pool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad);
 
 }  // namespace spconv

@@ -11,7 +11,7 @@ namespace spconv::detail {
 namespace {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "safetensors files are little-endian");
 
-constexpr uint64_t kVersion = 1;
+constexpr uint64_t kVersion = 2;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the limit of safetensors
 constexpr int64_t kMaxArrayBytes = int64_t{1} << 40;
 
@@ -50,13 +50,14 @@ uint64_t decimal(const Field& field) {
 }
 
 // Comes before anything else is read, since a later version may change all of that.
-void require_known_version(const Field& header) {
+int known_version(const Field& header) {
   require(header.has("__metadata__") && header["__metadata__"].has("spconv_version"),
           "this is not a network from spconv.pytorch.export: its metadata has no spconv_version");
   const uint64_t version = decimal(header["__metadata__"]["spconv_version"]);
   require(version <= kVersion, "the file has format version ", version, ", but this spconv reads up to version ",
           kVersion, "; it needs a later spconv");
   require(version >= 1, "the file is damaged: there is no format version 0");
+  return static_cast<int>(version);
 }
 }  // namespace
 
@@ -69,10 +70,10 @@ NetworkFile read_network_file(const std::string& path) {
           header_bytes, " bytes");
   const nlohmann::json parsed = parse_json(source.read(sizeof(header_bytes), header_bytes, "the header"), "the header");
   const Field header(parsed, "header");
-  require_known_version(header);
+  const int version = known_version(header);
 
   const Field metadata = header["__metadata__"];
-  NetworkFile file{metadata["network"].text(), {}};
+  NetworkFile file{version, metadata["network"].text(), {}};
   const uint64_t data_begin = sizeof(header_bytes) + header_bytes;
   uint64_t unread = source.size() - data_begin;
   for (const std::string& name : header.keys()) {

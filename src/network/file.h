@@ -19,6 +19,7 @@ struct StoredTensor {
 };
 
 struct NetworkFile {
+  int version;
   std::string structure;  // JSON
   std::map<std::string, StoredTensor> tensors;
 };

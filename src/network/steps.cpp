@@ -88,6 +88,8 @@ class Pass {
         return max_pool(context_, {rulebook_of(step), channels, dtype}, x, y, step.floor_at_zero);
       case Op::kAveragePool:
         return average_pool(context_, {rulebook_of(step), channels, dtype}, x, y);
+      case Op::kSumPool:
+        return sum_pool(context_, {rulebook_of(step), channels, dtype}, x, y);
       case Op::kConcatenate: {
         int first = 0;
         for (const int part : step.inputs) {

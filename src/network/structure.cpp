@@ -110,8 +110,10 @@ class Reader {
 
   void read_step(const Field& field) {
     Step step{};
-    step.op = static_cast<Op>(
-        field["op"].choice({"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense"}));
+    step.op = static_cast<Op>(field["op"].choice(
+        {"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense", "sum_pool"}));
+    require(step.op <= Op::kDense || file_.version >= 2, field.path(), " is a ", field["op"].text(),
+            ", which format version 1 does not have");
     for (const Field& input : field["inputs"].list()) step.inputs.push_back(use(input));
     require(step.inputs.size() == 1 || (step.op == Op::kConcatenate && !step.inputs.empty()), field.path(), " has ",
             step.inputs.size(), " inputs");
@@ -129,6 +131,7 @@ class Reader {
         return with_epilogue(field, step, sparse(field, x.sites, x.channels()));
       case Op::kMaxPool:
       case Op::kAveragePool:
+      case Op::kSumPool:
         step.floor_at_zero = field.flag("floor_at_zero");
         return sparse(field, sites_reached(field, step, x), x.channels());
       case Op::kConcatenate:

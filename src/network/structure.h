@@ -35,7 +35,7 @@ struct ValueSpec {
   int channels() const { return static_cast<int>(shape[1]); }
 };
 
-enum class Op { kConvolution, kEpilogue, kMaxPool, kAveragePool, kConcatenate, kDense };
+enum class Op { kConvolution, kEpilogue, kMaxPool, kAveragePool, kConcatenate, kDense, kSumPool };
 
 // Tensors go by name, and an empty name is an absent one.
 struct Step {

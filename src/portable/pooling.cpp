@@ -88,11 +88,12 @@ struct SumOfMatches {
   }
 };
 
-// Sums `in` over the sources. Divides each by its own count if those are given, and otherwise the sum by the row's.
+// Sums `in` over the sources, each divided by its own count if those are given.
 template <class T, int N>
-struct Average {
+struct Sum {
   Windows windows;
   int width;
+  bool takes_mean;
   const int32_t* source_counts;
   const Pack<T, N>* in;
   Pack<T, N>* out;
@@ -107,7 +108,7 @@ struct Average {
       for (int i = 0; i < N; ++i) sum[i] += weight * widen(pack.values[i]);
       ++count;
     });
-    if (source_counts == nullptr && count > 1) {
+    if (takes_mean && count > 1) {
       SPCONV_UNROLL
       for (int i = 0; i < N; ++i) sum[i] /= static_cast<Wide<T>>(count);
     }
@@ -195,14 +196,24 @@ void max_pool_tangent(const Context& context, const Pooling& pooling, const void
 
 void average_pool(const Context& context, const Pooling& pooling, const void* x, void* y) {
   const Table& table = checked_rulebook(context, pooling, {{"x", x}}, {{"y", y}}).table();
-  gather<Average>(context, pooling, table, nullptr, In{x}, Out{y});
+  gather<Sum>(context, pooling, table, true, nullptr, In{x}, Out{y});
 }
 
 void average_pool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad) {
   const Rulebook& rulebook = checked_rulebook(context, pooling, {{"x_grad", x_grad}}, {{"y_grad", y_grad}});
   const Buffer<int32_t> counts(context, rulebook.output_rows());
   for_each(context, rulebook.output_rows(), CountSources{Windows(context, rulebook.table()), counts.on(context)});
-  gather<Average>(context, pooling, rulebook.reverse_table(context), counts.on(context), In{y_grad}, Out{x_grad});
+  gather<Sum>(context, pooling, rulebook.reverse_table(context), false, counts.on(context), In{y_grad}, Out{x_grad});
+}
+
+void sum_pool(const Context& context, const Pooling& pooling, const void* x, void* y) {
+  const Table& table = checked_rulebook(context, pooling, {{"x", x}}, {{"y", y}}).table();
+  gather<Sum>(context, pooling, table, false, nullptr, In{x}, Out{y});
+}
+
+void sum_pool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad) {
+  const Rulebook& rulebook = checked_rulebook(context, pooling, {{"x_grad", x_grad}}, {{"y_grad", y_grad}});
+  gather<Sum>(context, pooling, rulebook.reverse_table(context), false, nullptr, In{y_grad}, Out{x_grad});
 }
 
 }  // namespace spconv

@@ -191,6 +191,7 @@ void define_pooling_and_dense(py::module_& module) {
   module.def("max_pool", &max_pool, py::arg("features"), py::arg("rulebook").none(false), py::arg("floor_at_zero"),
              WithoutGil());
   module.def("avg_pool", &avg_pool, py::arg("features"), py::arg("rulebook").none(false), WithoutGil());
+  module.def("sum_pool", &sum_pool, py::arg("features"), py::arg("rulebook").none(false), WithoutGil());
   module.def("dense", &dense, py::arg("features"), py::arg("sites").none(false), py::arg("channels_first"),
              WithoutGil());
 }

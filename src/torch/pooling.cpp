@@ -1,4 +1,4 @@
-// The derivative of either pool is a linear map whose own derivative is its transpose, so one Function with a
+// The derivative of each pool is a linear map whose own derivative is its transpose, so one Function with a
 // direction serves every order.
 #include "pooling.h"
 
@@ -84,16 +84,17 @@ struct MaxPool : torch::autograd::Function<MaxPool> {
   }
 };
 
-struct AvgPool : torch::autograd::Function<AvgPool> {
+template <at::Tensor (*kPass)(const at::Tensor&, const Rulebook&, bool)>
+struct LinearPool : torch::autograd::Function<LinearPool<kPass>> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values, const RulebookPtr& rulebook,
                             bool backwards) {
     ctx->saved_data["backwards"] = backwards;
     keep(ctx, rulebook);
-    return average_pass(values, *rulebook, backwards);
+    return kPass(values, *rulebook, backwards);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    return {apply(grads[0], take<Rulebook>(ctx), !ctx->saved_data["backwards"].toBool()), {}, {}};
+    return {LinearPool::apply(grads[0], take<Rulebook>(ctx), !ctx->saved_data["backwards"].toBool()), {}, {}};
   }
 };
 
@@ -117,14 +118,27 @@ at::Tensor average_pass(const at::Tensor& values, const Rulebook& rulebook, bool
   return pass.out;
 }
 
+at::Tensor sum_pass(const at::Tensor& values, const Rulebook& rulebook, bool backwards) {
+  SPCONV_RECORD("sum_pool");
+  const Pass pass(values, rulebook, backwards);
+  const auto run = backwards ? sum_pool_gradient : spconv::sum_pool;
+  run(pass.context, pass.pooling, pass.in.const_data_ptr(), pass.out.data_ptr());
+  return pass.out;
+}
+
 at::Tensor max_pool(const at::Tensor& features, const RulebookPtr& rulebook, bool floor_at_zero) {
   if (needs_gradient(features)) return MaxPool::apply(features, rulebook, floor_at_zero);
   return maximum(features, *rulebook, floor_at_zero);
 }
 
 at::Tensor avg_pool(const at::Tensor& features, const RulebookPtr& rulebook) {
-  if (needs_gradient(features)) return AvgPool::apply(features, rulebook, false);
+  if (needs_gradient(features)) return LinearPool<average_pass>::apply(features, rulebook, false);
   return average_pass(features, *rulebook, false);
+}
+
+at::Tensor sum_pool(const at::Tensor& features, const RulebookPtr& rulebook) {
+  if (needs_gradient(features)) return LinearPool<sum_pass>::apply(features, rulebook, false);
+  return sum_pass(features, *rulebook, false);
 }
 
 }  // namespace spconv::pytorch

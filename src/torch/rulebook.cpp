@@ -1,7 +1,6 @@
 #include "rulebook.h"
 
 #include <ATen/ops/from_blob.h>
-#include <c10/util/accumulate.h>
 
 #include "context.h"
 #include "record.h"
@@ -95,38 +94,6 @@ std::shared_ptr<Rulebook> rulebook_from_entries(const at::Tensor& entries, int64
   TORCH_CHECK_VALUE(entries.ge(0).sum().equal(entries_of(*rulebook, true).ge(0).sum()),
                     "within one tap of a table, two output rows read the same input row");
   return rulebook;
-}
-
-std::pair<at::Tensor, at::Tensor> tensors_of(const Rulebook& rulebook) {
-  const TorchContext context(torch_device(rulebook.device()));
-  const Table& table = rulebook.table();
-  const Buffer<int32_t>& first_row = rulebook.submanifold().first_row;
-  return {copy_of(context, table.entries(context), table.taps(), table.pitch(), table.pitch()),
-          copy_of(context, first_row.on(context), first_row ? table.rows() : 0, 1, 1).squeeze_(1)};
-}
-
-std::shared_ptr<Rulebook> borrow_rulebook(const at::Tensor& table, const at::Tensor& first_row, int64_t input_rows,
-                                          int64_t output_rows, at::IntArrayRef submanifold_kernel) {
-  const auto borrow = [&](const at::Tensor& tensor, const char* name) {
-    TORCH_CHECK_VALUE(
-        tensor.scalar_type() == at::kInt && tensor.device() == table.device() && packed(tensor).is_same(tensor), name,
-        " must be as the rulebook operator gave it: int32, contiguous and on ", table.device());
-    return tensor.numel() == 0 ? Buffer<int32_t>() : Buffer<int32_t>::borrow(tensor.data_ptr<int32_t>());
-  };
-  TORCH_CHECK_VALUE(std::min(input_rows, output_rows) >= 0 && std::max(input_rows, output_rows) <= kMaxRows &&
-                        table.dim() == 2 && table.size(0) >= 1 && table.size(0) <= kMaxTaps &&
-                        table.size(1) == Table::pitch_for(output_rows),
-                    "a table of ", table.sizes(), " cannot lead from ", input_rows, " rows to ", output_rows);
-  Rulebook::Submanifold submanifold;
-  if (!submanifold_kernel.empty()) {
-    TORCH_CHECK_VALUE(c10::multiply_integers(submanifold_kernel) == table.size(0) && input_rows == output_rows &&
-                          (first_row.numel() == 0 || first_row.numel() == output_rows),
-                      "this is not a submanifold rulebook for kernel ", submanifold_kernel);
-    submanifold = Rulebook::Submanifold(submanifold_kernel.vec());
-    submanifold.first_row = borrow(first_row, "first_row");
-  }
-  return std::make_shared<Rulebook>(TorchContext(table.device()).device(), borrow(table, "the table"),
-                                    static_cast<int>(table.size(0)), output_rows, input_rows, std::move(submanifold));
 }
 
 }  // namespace spconv::pytorch

@@ -347,7 +347,7 @@ TEST_P(NetworkFileTest, ChecksumIsZlibs) { EXPECT_EQ(detail::crc32_of("56789", d
 TEST_P(NetworkFileTest, NamesWhatIsWrongWithTheContainer) {
   const std::string file = contents();
   const std::vector<std::array<std::string, 3>> edits = {
-      {R"(version":"1")", R"(version":"2")", "format version 2, but this spconv reads up to version 1"},
+      {R"(version":"1")", R"(version":"3")", "format version 3, but this spconv reads up to version 2"},
       {"spconv_version", "version", "not a network from spconv.pytorch.export"},
       {"[8,9,3]", "[8,9,4]", "the offsets of tensor a"},
       {"[8,9,3]", "[8,3,9]", "must have the shape [8, 9, 3]"},

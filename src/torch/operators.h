@@ -1,0 +1,25 @@
+// Registering an operator for both devices.
+#pragma once
+
+#include <torch/library.h>
+#include <torch/version.h>
+
+namespace spconv::pytorch {
+
+template <class Function>
+void define(torch::Library& library, const std::string& schema, Function* function) {
+  // Any operator may wait for the device, which a CUDA graph cannot record.
+  const std::vector<at::Tag> tags = {
+    at::Tag::pt2_compliant_tag,
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11
+    at::Tag::cudagraph_unsafe,
+#endif
+  };
+  library.def(schema.c_str(), tags);
+  const std::string name = schema.substr(0, schema.find('('));
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+    library.impl(name.c_str(), torch::dispatch(key, function));
+  }
+}
+
+}  // namespace spconv::pytorch
