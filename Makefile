@@ -43,7 +43,7 @@ lint: $(VENV)/.requirements
 # Compiling comes first, since pip would hide its progress.
 build: $(VENV)/.requirements
 	$(BIN)/python setup.py --quiet build_ext --inplace
-	$(PIP) --no-build-isolation --no-deps --editable .
+	$(PIP) --no-build-isolation --no-deps --editable . $(addprefix --editable ,$(wildcard compat/*))
 
 $(VENV)/.requirements: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -6,11 +6,15 @@ __all__ = ["Activation", "AlgoHint", "ConvAlgo"]
 
 
 class ConvAlgo(Enum):
-    """The dataflow. In the 2.x API, `Native` is gather, GEMM, scatter-add, and the rest are fused implicit GEMM."""
+    """The dataflow. `GatherScatter` is gather, GEMM, scatter-add. Upstream's three values all take the fastest path.
+
+    Programs pass `Native` to escape upstream's tuner, so it only chooses the class of the layer's `indice_dict` entry.
+    """
 
     Native = 0
     MaskImplicitGemm = 1
     MaskSplitImplicitGemm = 2
+    GatherScatter = 3
 
     # The names that spconv 1.x gives to the same values.
     Batch = 1

@@ -96,7 +96,7 @@ def paths(device):
     if device == "cpu":
         return [(fused, "auto", "auto")]
     forced = [(fused, kernel, order) for kernel in ("narrow", "mma", "wgmma") for order in ("natural", "sorted")]
-    return [(sp.ConvAlgo.Native, "auto", "auto"), (fused, "auto", "auto"), *forced]
+    return [(sp.ConvAlgo.GatherScatter, "auto", "auto"), (fused, "auto", "auto"), *forced]
 
 
 @contextlib.contextmanager
@@ -201,11 +201,12 @@ CONVS = {
     "inverse": _down_and_up,
     "pointwise": lambda c: sp.SubMConv3d(c, c, 1),
     "grouped": lambda c: sp.SubMConv3d(c, c, 3, groups=2),
-    "native": lambda c: sp.SubMConv3d(c, c, 3, algo=sp.ConvAlgo.Native),
+    "gather-scatter": lambda c: sp.SubMConv3d(c, c, 3, algo=sp.ConvAlgo.GatherScatter),
 }
 LAYERS = CONVS | {
     "max-pool": lambda _: sp.SparseMaxPool3d(3, 2, 1),
     "avg-pool": lambda _: sp.SparseAvgPool3d(3, 2, 1),
+    "sum-pool": lambda _: sp.SparseSumPool3d(3, 2, 1),
     "global-max": lambda _: sp.SparseGlobalMaxPool(),
     "global-avg": lambda _: sp.SparseGlobalAvgPool(),
     "dense": lambda _: sp.ToDense(),

@@ -18,7 +18,7 @@ from spconv.pytorch.modules import SparseModule
 
 
 class SparseConvolution(SharedKeys, conv.SparseConvolution):
-    """`weight` is [*kernel_size, in_channels / groups, out_channels]. `fused_bn`, `use_hash`, `algo` change nothing."""
+    """`weight` is [*kernel_size, in_channels / groups, out_channels]. `fused_bn` and `use_hash` change nothing."""
 
     _layout = "RSCK"
 
@@ -63,10 +63,10 @@ class SparseConvolution(SharedKeys, conv.SparseConvolution):
     def _output_like(self, x: SparseConvTensor) -> SparseConvTensor:
         return assignable_copy(x)
 
-    def _native_weight(self, x: SparseConvTensor, weight: Tensor, plan: Plan) -> Tensor:
-        weight = super()._native_weight(x, weight, plan)
+    def _krsc_weight(self, x: SparseConvTensor, weight: Tensor, plan: Plan) -> Tensor:
+        weight = super()._krsc_weight(x, weight, plan)
         entry = x.find_indice_pair(self.indice_key)
-        if entry is None or entry._window is plan.window:
+        if entry is None or entry._window == plan.window:
             return weight
         return weight[:, : math.prod(entry._window.kernel)]
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from spconv._native import _C
-from spconv.core import ConvAlgo
 from spconv.pytorch import core
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer
+from spconv.pytorch._ops.backend import Backend
 from spconv.pytorch._sparse.entries import Entry
+from spconv.pytorch._sparse.sites import Route
 
 
 class SparseConvTensor(core.SparseConvTensor):
@@ -69,34 +69,33 @@ class _TupleEntry(Entry):
 class SharedKeys(WindowedLayer):
     """Stores into the input's own `indice_dict`, and reuses whatever it finds there."""
 
+    _compiles = False
     _has_warned = False
-
-    def _algo_used(self) -> ConvAlgo:
-        return ConvAlgo.MaskImplicitGemm  # Native is merely the default in 1.x, so it does not ask for the slow path
 
     def _new_entry(self, x: core.SparseConvTensor, plan: Plan) -> Entry:
         return _TupleEntry(plan.window, plan.sizes, self.algo)
 
-    def _route(self, x: core.SparseConvTensor, plan: Plan) -> tuple[core.SparseConvTensor, _C.Rulebook]:
+    def _route(self, backend: Backend, x: core.SparseConvTensor, plan: Plan) -> tuple[core.SparseConvTensor, Route]:
         out = assignable_copy(x)
         entry = x.find_indice_pair(self.indice_key)
         if entry is None:
             if self.inverse:
                 raise self._missing_key(x)
-            return out, self._build(x, out, plan)
+            return out, self._build(backend, x, out, plan)
         if not isinstance(entry, Entry):
             raise TypeError(
                 f"indice_key {self.indice_key!r} holds a {type(entry).__name__} that no layer stored; "
                 "spconv.functional takes explicit pairs"
             )
 
-        source, target = (entry._output, entry._input) if self.inverse else (entry._input, entry._output)
-        self._check_sites(x, source)
-        if entry._window is not plan.window:
+        route = backend.stored(entry)
+        source, target = (route.output, route.input) if self.inverse else (route.input, route.output)
+        self._check_sites(backend, x, source)
+        if route.window != plan.window:
             self._check_other_window(entry, plan)
         if x._coordinates.sites is not target:
             out._move_to(target)
-        return out, entry._rulebook
+        return out, route
 
     def _check_other_window(self, entry: Entry, plan: Plan) -> None:
         stored, own = math.prod(entry._window.kernel), math.prod(plan.window.kernel)

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from spconv import constants
-from spconv._native import _C
 from spconv.core import Activation, ConvAlgo
 from spconv.pytorch._layers.checkpoint import convert_on_load, weight_shape
-from spconv.pytorch._layers.norm import native_arguments, normalize
+from spconv.pytorch._layers.norm import epilogue_of, normalize
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer
+from spconv.pytorch._ops.backend import Backend, current
+from spconv.pytorch._ops.operations import Convolve
 from spconv.pytorch._sparse.window import Size
-from spconv.pytorch.core import SparseConvTensor, _check_sparse, _is_traced
+from spconv.pytorch._torch_compat import parameters_of
+from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
-_NATIVE = ConvAlgo.Native
-_NO_NORM = None, None, None, None, None, False, 0.0, 0.0
+_GATHER_SCATTER = ConvAlgo.GatherScatter
 
 
 def _runs_in_16_bits_on_cuda(features: Tensor) -> bool:
@@ -34,7 +35,7 @@ class SparseConvolution(WindowedLayer):
 
     Args:
         indice_key: names the rulebook, for an inverse convolution or another submanifold layer to use.
-        algo: `ConvAlgo.Native` selects gather, GEMM, scatter-add. The default is fused implicit GEMM.
+        algo: `ConvAlgo.GatherScatter` selects gather, GEMM, scatter-add. Any other is fused implicit GEMM.
         record_voxel_count: keeps the largest number of output rows in the buffer `max_num_voxels_during_training`.
         act_type: an activation applied last. `act_alpha` is the slope of a leaky ReLU.
 
@@ -121,10 +122,6 @@ class SparseConvolution(WindowedLayer):
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """`add_input`'s features are added to the result, row by row, before the activation."""
-        if _is_traced():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.conv(self, input, add_input)
         return self._forward(input, add_input, None, False)
 
     _fusable_forward = forward
@@ -138,52 +135,61 @@ class SparseConvolution(WindowedLayer):
         residual: Tensor | None = None,
     ) -> SparseConvTensor:
         """relu(norm(forward(x, add_input)) + residual), each step optional."""
+        return current().layer(self, self._run, x, add_input, norm, relu, residual)
+
+    def _run(
+        self,
+        backend: Backend,
+        x: SparseConvTensor,
+        add_input: SparseConvTensor | None,
+        norm: nn.BatchNorm1d | None,
+        relu: bool,
+        residual: Tensor | None,
+    ) -> SparseConvTensor:
         plan = self._plan_for(x)
         features = x._features
-        weight: Any
-        rulebook: _C.Rulebook | None
         try:  # nn.Module's attribute lookup costs a microsecond
-            parameters = self._parameters
+            parameters = parameters_of(self)
             weight, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # parametrized, or replicated
             weight, bias = self.weight, self.bias
 
         # A pointwise layer stores no rulebook, so the inverse of one finds none.
         if plan.is_pointwise and not (plan.inverse and x.find_indice_pair(plan.key) is not None):
-            coordinates, sites = x._sites()
-            sites.native.validate()
+            coordinates, sites = backend.snapshot(x)
+            sites.validate()
             out = self._output_like(x)
             out._coordinates = coordinates
-            # cuBLAS 13.1 on Hopper gets the 16-bit weight gradient wrong for some row counts, and cannot fold a norm.
-            is_native = plan.is_grouped or _runs_in_16_bits_on_cuda(features)
-            rulebook = sites.rulebook(plan.identity)[0] if is_native else None
+            # cuBLAS gets the 16-bit weight gradient wrong for some row counts, and cannot fold a norm.
+            takes_kernel = plan.is_grouped or _runs_in_16_bits_on_cuda(features)
+            route = backend.route(self, sites, plan.identity, None) if takes_kernel else None
         else:
-            out, rulebook = self._route(x, plan)
+            out, route = self._route(backend, x, plan)
 
-        if rulebook is None:
+        if route is None:
             features = self._pointwise(features, weight, bias)
         else:
-            if not plan.weight_is_native:
-                weight = self._native_weight(x, weight, plan)
-            inverse, transposed = plan.inverse, plan.reads_weight_as_matrix and plan.weight_is_native
-            gather, tf32, groups = (x.force_algo or plan.algo) is _NATIVE, constants.SPCONV_ALLOW_TF32, self.groups
+            if not plan.weight_is_krsc:
+                weight = self._krsc_weight(x, weight, plan)
+            epilogue = None
             if (norm is not None or relu or residual is not None) and add_input is None and not plan.activates:
-                # An output that has no snapshot yet lies on the input's rows.
-                known = out._coordinates.sites
-                rows = features.shape[0] if known is None else known.rows
-                epilogue = (*_NO_NORM, relu) if norm is None else native_arguments(norm, relu, rows)
-                if epilogue is not None:
-                    out._features = _C.conv_norm(
-                        features, weight, bias, rulebook, inverse, gather, tf32, transposed, *epilogue, residual, groups
-                    )
-                    return out
-            features = _C.conv(features, weight, bias, rulebook, inverse, gather, tf32, transposed, groups)
+                epilogue = epilogue_of(norm, relu, residual, (route.input if plan.inverse else route.output).rows)
+            gather = (x.force_algo or plan.algo) is _GATHER_SCATTER
+            transposed = plan.reads_weight_as_matrix and plan.weight_is_krsc
+            tf32 = constants.SPCONV_ALLOW_TF32
+            features = backend.run(
+                Convolve(features, weight, bias, route, plan.inverse, gather, tf32, transposed, plan.groups, epilogue)
+            )
+            if epilogue is not None:
+                out._features = features
+                return out
 
         if add_input is not None:
             _check_sparse("add_input", add_input)
-            if add_input._features.shape != features.shape:
-                raise ValueError(f"add_input is {list(add_input._features.shape)}, the result {list(features.shape)}")
-            features = features + add_input._features
+            addend = add_input._features
+            if addend.shape[1:] != features.shape[1:] or not backend.equal(addend.shape[0], features.shape[0]):
+                raise ValueError(f"add_input is {list(addend.shape)}, the result {list(features.shape)}")
+            features = features + addend
         if plan.activates:
             features = self._activate(features)
         if norm is not None:
@@ -196,7 +202,7 @@ class SparseConvolution(WindowedLayer):
     def _output_like(self, x: SparseConvTensor) -> SparseConvTensor:
         return x.replace_feature(x._features)
 
-    def _native_weight(self, x: SparseConvTensor, weight: Tensor, plan: Plan) -> Tensor:
+    def _krsc_weight(self, x: SparseConvTensor, weight: Tensor, plan: Plan) -> Tensor:
         """[out, taps, in], from a weight whose memory is [taps, in, out]."""
         return weight.reshape(-1, self.in_channels // self.groups, self.out_channels).permute(2, 0, 1)
 

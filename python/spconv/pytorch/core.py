@@ -10,52 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.utils import _pytree
+from torch.compiler import is_dynamo_compiling
 
-from spconv._native import _C
 from spconv.core import ConvAlgo
+from spconv.pytorch._ops.backend import Backend, current, is_traced, symbolic
+from spconv.pytorch._ops.operations import Densify
+from spconv.pytorch._sparse.checks import check_indices
 from spconv.pytorch._sparse.entries import Entry, ImplicitGemmIndiceData, IndiceData
 from spconv.pytorch._sparse.sites import Coordinates, SiteSet
 from spconv.pytorch._sparse.window import expand_nd
+from spconv.pytorch._torch_compat import pytree
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 __all__ = ["ConvAlgo", "ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
-
-_tracing_state = torch._C._get_tracing_state
-_dispatch_mode, _count_dispatch_modes = torch._C._get_dispatch_mode, torch._C._len_torch_dispatch_stack
-_FAKE, _MAKE_FX = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
-
-
-def _is_traced() -> bool:
-    """True in code that torch.compile or torch.export is tracing. Refuses make_fx, which cannot see native calls."""
-    if is_dynamo_compiling():
-        return True
-    if not _count_dispatch_modes():  # every layer asks, and this is the quickest way to say no
-        return False
-    if is_compiling() and _dispatch_mode(_FAKE) is not None:  # the first is also true in other threads
-        return True
-    if _dispatch_mode(_MAKE_FX) is not None:
-        raise _tracing_error()
-    return False
-
-
-def _tracing_error() -> RuntimeError:
-    return RuntimeError(
-        "sparse layers cannot be recorded by torch.jit.trace, the ONNX exporter built on it, or make_fx: the trace "
-        "would freeze the example's coordinates. Use torch.compile or torch.export"
-    )
-
-
-def _check_indices(indices: Tensor) -> None:
-    if not isinstance(indices, Tensor):
-        raise TypeError(f"indices must be an int32 or int64 tensor, got {type(indices).__name__}")
-    if indices.dtype is not torch.int32 and indices.dtype is not torch.int64:
-        raise TypeError(f"indices must be int32 or int64, got {indices.dtype}")
-    if indices.dim() != 2:
-        raise ValueError(f"indices must be [rows, 1 + ndim], got {list(indices.shape)}")
 
 
 def _check_sparse(taker: str, *values: object) -> None:
@@ -76,17 +45,9 @@ def _integers(values: Iterable[Any]) -> list[int]:
     return [int(v) for v in (values.tolist() if isinstance(values, Tensor) else values)]
 
 
-def _batch_size(value: Any) -> int:
-    if _is_traced():
-        from spconv.pytorch._ops import symbolic
-
-        return symbolic.batch_size(value)
-    return int(value)
-
-
 def _check_range(name: str, values: Tensor, low: int, high: int) -> None:
     """On CUDA, indexing answers a value out of range with an assertion that ends the context."""
-    if not _is_traced() and (wrong := (values < low) | (values >= high)).any():
+    if not is_traced() and (wrong := (values < low) | (values >= high)).any():
         raise ValueError(f"{name} is {int(values[wrong][0])}, outside [{low}, {high})")
 
 
@@ -157,7 +118,7 @@ class SparseConvTensor:
             raise TypeError(f"features must be a tensor, got {type(features).__name__}")
         if features.dim() != 2:
             raise ValueError(f"features must be [rows, channels], got {list(features.shape)}")
-        _check_indices(indices)
+        check_indices(indices)
         shape = _integers(spatial_shape)
         if indices.shape[1] != 1 + len(shape):
             raise ValueError(
@@ -167,7 +128,7 @@ class SparseConvTensor:
         self._coordinates = Coordinates(indices)
         self._shape = shape
         if type(batch_size) is not int or is_dynamo_compiling():
-            batch_size = _batch_size(batch_size)
+            batch_size = symbolic().batch_size(batch_size) if is_traced() else int(batch_size)
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
         self.batch_size = batch_size
@@ -200,11 +161,13 @@ class SparseConvTensor:
     @property
     def indices(self) -> Tensor:
         indices = self._coordinates.indices
-        return self._coordinates.tensor() if indices is None else indices
+        if indices is None:
+            return symbolic().indices(self._coordinates) if is_dynamo_compiling() else self._coordinates.tensor()
+        return indices
 
     @indices.setter
     def indices(self, indices: Tensor) -> None:
-        _check_indices(indices)
+        check_indices(indices)
         self._coordinates = Coordinates(indices)
 
     @property
@@ -235,20 +198,12 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """A contiguous [batch, channels, *spatial] or [batch, *spatial, channels] tensor, zero at inactive sites."""
-        if _is_traced():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.dense(self, channels_first)
-        if _tracing_state():
-            raise _tracing_error()
-        return _C.dense(self._features, self._sites()[1].native, channels_first)
+        return current().layer(None, _densify, self, channels_first)
 
     def replace_feature(self, feature: Tensor) -> Self:
         """A new tensor with these features, and the same `indices` and `indice_dict` objects."""
         if is_dynamo_compiling():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.replace_feature(self, feature)
+            return symbolic().replace_feature(self, feature)
         out = object.__new__(type(self))
         state = self.__dict__.copy()
         state["_features"] = feature
@@ -317,9 +272,7 @@ class SparseConvTensor:
     def __dir__(self) -> Iterable[str]:
         """Frameworks look for `replace_feature` here, and the compiler cannot trace `object.__dir__`."""
         if is_dynamo_compiling():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.attribute_names(self)
+            return symbolic().attribute_names(self)
         return object.__dir__(self)
 
     def __repr__(self) -> str:
@@ -330,21 +283,7 @@ class SparseConvTensor:
         )
 
     def _sites(self) -> tuple[Coordinates, SiteSet]:
-        """The sites as they are now, and the coordinates that an output on the same sites should carry."""
-        if _is_traced():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.eagerly(self._sites)
-        coordinates = self._coordinates
-        sites = coordinates.unedited_sites()
-        if sites is None or sites.shape != self._shape or sites.batch_size != self.batch_size:
-            device = coordinates.tensor().device
-            if device != self._features.device:
-                raise ValueError(f"features are on {self._features.device} but indices are on {device}")
-            coordinates, sites = coordinates.snapshot(self._shape, int(self.batch_size))
-        if self._features.shape[0] != sites.rows:
-            raise ValueError(f"features have {self._features.shape[0]} rows but indices have {sites.rows}")
-        return coordinates, sites
+        return current().snapshot(self)
 
     def _move_to(self, sites: SiteSet) -> None:
         self._coordinates = Coordinates(None, sites)
@@ -364,16 +303,18 @@ class SparseConvTensor:
     def _addend(self, other: SparseConvTensor | Tensor | float) -> Tensor | float:
         if not isinstance(other, SparseConvTensor):
             return other
-        if _is_traced():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.addend(self, other)
+        if is_traced():
+            return symbolic().addend(self, other)
         if not self._has_sites_of(other):
             raise ValueError(
                 f"+ needs the same sites in the same order, and those of {self} and {other} differ; "
                 "spconv.pytorch.functional.sparse_add takes any"
             )
         return other._features
+
+
+def _densify(backend: Backend, x: SparseConvTensor, channels_first: bool) -> Tensor:
+    return backend.run(Densify(x._features, backend.snapshot(x)[1], channels_first))
 
 
 class _Grid(tuple[tuple[int, ...], int]):
@@ -387,7 +328,7 @@ class _Grid(tuple[tuple[int, ...], int]):
 
 def _flatten(x: SparseConvTensor) -> tuple[list[Any], Any]:
     grid = tuple(x._shape), x.batch_size
-    if not _is_traced():
+    if not is_traced():
         grid = _Grid(grid)  # type: ignore[assignment]
         grid.rest = x.replace_feature(None)  # type: ignore[arg-type, attr-defined]
     return [x._features, x.indices], grid
@@ -395,13 +336,13 @@ def _flatten(x: SparseConvTensor) -> tuple[list[Any], Any]:
 
 def _flatten_with_keys(x: SparseConvTensor) -> tuple[list[tuple[Any, Any]], Any]:
     (features, indices), grid = _flatten(x)
-    return [(_pytree.GetAttrKey("features"), features), (_pytree.GetAttrKey("indices"), indices)], grid
+    return [(pytree.GetAttrKey("features"), features), (pytree.GetAttrKey("indices"), indices)], grid
 
 
 def _unflatten(leaves: Iterable[Any], grid: Any) -> SparseConvTensor:
     """The leaves need not be tensors. Wrappers such as FSDP rebuild their arguments, so keys must survive."""
     features, indices = leaves
-    rest = grid.rest if isinstance(grid, _Grid) and not _is_traced() else None
+    rest = grid.rest if isinstance(grid, _Grid) and not is_traced() else None
     out = object.__new__(SparseConvTensor) if rest is None else rest.shadow_copy()
     out._features, out._shape, out.batch_size = features, list(grid[0]), grid[1]
     if rest is None or indices is not rest.indices:
@@ -421,7 +362,7 @@ def _entries_on(device: torch.device, entries: dict[Any, Any]) -> dict[Any, Any]
 
 
 # Saved programs hold this name and the grid.
-_pytree.register_pytree_node(
+pytree.register_pytree_node(
     SparseConvTensor,
     _flatten,
     _unflatten,

@@ -8,8 +8,9 @@ from torch import Tensor
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
+from spconv.pytorch._ops.eager_only import eager_only
 from spconv.pytorch._sparse.pairs import rulebook_of
-from spconv.pytorch.core import SparseConvTensor, _check_features, _tracing_error, _tracing_state
+from spconv.pytorch.core import SparseConvTensor, _check_features
 
 __all__ = [
     "indice_conv",
@@ -57,10 +58,9 @@ def indice_inverse_conv(
     return ops.indice_conv(features, filters, indice_pairs, indice_pair_num, num_activate_out, inverse=True, algo=algo)
 
 
+@eager_only
 def indice_maxpool(features: Tensor, indice_pairs: Tensor, indice_pair_num: Tensor, num_activate_out: int) -> Tensor:
     """Max pooling, starting from 0."""
-    if _tracing_state():
-        raise _tracing_error()
     features, rulebook = rulebook_of(features, indice_pairs, indice_pair_num, int(num_activate_out), False, False)
     return _C.max_pool(features, rulebook, True)
 
@@ -73,6 +73,7 @@ def _cells(indices: Tensor, shape: list[int]) -> Tensor:
     return cells
 
 
+@eager_only
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """The sum over the union of the tensors' sites, in ascending order.
 
@@ -81,8 +82,6 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     if not tens:
         raise ValueError("sparse_add needs at least one tensor")
     _check_features("sparse_add", *tens)
-    if _tracing_state():
-        raise _tracing_error()
     kinds = [(x.spatial_shape, x.batch_size, x.features.shape[1], str(x.features.device)) for x in tens]
     if any(kind != kinds[0] for kind in kinds):
         raise ValueError(f"sparse_add needs equal (spatial_shape, batch_size, channels, device), got {kinds}")

@@ -5,16 +5,20 @@ from __future__ import annotations
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 from torch import Tensor, bfloat16, float16, nn
 
-from spconv.pytorch._layers.norm import calls_may_be_skipped, is_plain, normalize
-from spconv.pytorch._ops import traced_norm  # noqa: F401 (importing it registers a kernel)
-from spconv.pytorch.core import SparseConvTensor, _check_sparse, _is_traced
+from spconv.pytorch._layers.folding import calls_may_be_skipped, epilogue_at, takes_epilogue
+from spconv.pytorch._layers.norm import normalize
+from spconv.pytorch._ops.backend import Backend, current, is_traced, symbolic
+from spconv.pytorch._torch_compat import children_of, is_plain
+from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from spconv.pytorch.conv import SparseConvolution
 
 __all__ = [
     "RemoveGrid",
@@ -75,7 +79,7 @@ class _OnFeatures:
 
 def _synchronized(norm: nn.Module, forward: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
     """Without rows, `SyncBatchNorm` sends its statistics in the features' dtype, while the other ranks send fp32."""
-    if norm.training and features.dtype in (float16, bfloat16) and not _is_traced() and features.shape[0] == 0:
+    if norm.training and features.dtype in (float16, bfloat16) and not is_traced() and features.shape[0] == 0:
         return forward(features.float()).to(features.dtype)
     return forward(features)
 
@@ -109,7 +113,7 @@ def is_spconv_module(module: nn.Module) -> bool:
     return isinstance(module, _TAKE_SPARSE_TENSORS)
 
 
-def is_sparse_conv(module: nn.Module) -> bool:
+def is_sparse_conv(module: nn.Module) -> TypeGuard[SparseConvolution]:
     """True if the module is a sparse convolution of any kind."""
     return isinstance(module, SparseModule) and module._fusable_forward is not None
 
@@ -137,8 +141,8 @@ class SparseSequential(SparseModule):
 
     def add(self, module: nn.Module, name: str | None = None) -> Self:
         """Appends a module, named after its position by default."""
-        name = str(len(self._modules)) if name is None else name
-        if name in self._modules:
+        name = str(len(children_of(self))) if name is None else name
+        if name in children_of(self):
             raise ValueError(f"there is a module named {name!r} already")
         if name == "name":  # the attribute would hide the module
             self.__dict__.pop(name, None)
@@ -146,24 +150,23 @@ class SparseSequential(SparseModule):
         return self
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(children_of(self))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._modules.values())
+        return iter(children_of(self).values())
 
     def __getitem__(self, idx: int) -> Any:
         if not -len(self) <= operator.index(idx) < len(self):
             raise IndexError(f"index {idx} is out of range for {len(self)} modules")
-        return list(self._modules.values())[idx]
+        return list(children_of(self).values())[idx]
 
     def forward(self, input: Any) -> Any:
-        if _is_traced():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.sequential(self, input)
-        if calls_may_be_skipped():
-            return self._forward_fused(self._modules.values(), input)
-        for module in self._modules.values():
+        traced = is_traced()
+        if traced and not symbolic().can_trace():  # one break in the graph, and not one for each layer
+            return symbolic().outside_graph(SparseSequential.forward, self, input)
+        if (not traced or symbolic().may_fold()) and calls_may_be_skipped():
+            return self._forward_fused(children_of(self).values(), input)
+        for module in children_of(self).values():
             input = self._call(module, input)
         return input
 
@@ -178,8 +181,8 @@ class SparseSequential(SparseModule):
         return x.replace_feature(features)
 
     def _forward_fused(self, members: Iterable[Any], x: Any) -> Any:
-        modules: list[Any] = [*members, None, None]  # so that looking two ahead needs no bounds check
-        at, end = 0, len(modules) - 2
+        modules: list[Any] = [*members, None]
+        at, end = 0, len(modules) - 1
         while at < end:
             module = modules[at]
             kind = type(module)
@@ -187,19 +190,15 @@ class SparseSequential(SparseModule):
             if not (isinstance(x, SparseConvTensor) and is_plain(module)):
                 x = self._call(module, x)
             elif kind is nn.BatchNorm1d:
-                relu = type(modules[at]) is nn.ReLU and is_plain(modules[at])
+                _, relu, at = epilogue_at(modules, at - 1)
                 x = self._with_features(x, normalize(x._features, module, relu))
-                at += relu
             elif not isinstance(module, SparseModule) or kind.__call__ is not _MODULE_CALL:
                 x = self._call(module, x)
-            elif (
-                kind.forward is kind._fusable_forward and type(modules[at]) is nn.BatchNorm1d and is_plain(modules[at])
-            ):
-                relu = type(modules[at + 1]) is nn.ReLU and is_plain(modules[at + 1])
-                x = module._forward(x, None, modules[at], relu)  # type: ignore[operator]
-                at += 1 + relu
             elif kind.forward is _SEQUENTIAL_FORWARD:
-                x = module._forward_fused(module._modules.values(), x)  # type: ignore[operator]
+                x = module._forward_fused(children_of(module).values(), x)  # type: ignore[operator]
+            elif takes_epilogue(module):
+                norm, relu, at = epilogue_at(modules, at)
+                x = module._forward(x, None, norm, relu)  # type: ignore[operator]
             else:
                 x = module.forward(x)
         return x
@@ -214,6 +213,9 @@ class ToDense(SparseModule):
 
     def forward(self, x: SparseConvTensor) -> Tensor:
         _check_sparse("ToDense", x)
+        return current().layer(self, self._run, x)
+
+    def _run(self, backend: Backend, x: SparseConvTensor) -> Tensor:
         return x.dense()
 
 

@@ -12,10 +12,12 @@ from torch import Tensor
 from spconv import constants
 from spconv._native import _C
 from spconv.core import ConvAlgo
+from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._sparse.checks import check_indices
 from spconv.pytorch._sparse.pairs import pairs_of, rulebook_of
 from spconv.pytorch._sparse.sites import SiteSet
-from spconv.pytorch._sparse.window import Size, window_of
-from spconv.pytorch.core import _check_indices, _integers, _tracing_error, _tracing_state
+from spconv.pytorch._sparse.window import Size, regular_size, transposed_size, window_of
+from spconv.pytorch.core import _integers
 
 __all__ = ["ConvAlgo", "get_conv_output_size", "get_deconv_output_size", "get_indice_pairs", "indice_conv"]
 
@@ -29,7 +31,7 @@ def get_conv_output_size(
 ) -> list[int]:
     """The spatial shape after a regular convolution or a pooling."""
     axes = zip(input_size, kernel_size, stride, padding, dilation, strict=True)
-    return [int((n + 2 * p - d * (k - 1) - 1) // s + 1) for n, k, s, p, d in axes]
+    return [int(regular_size(*axis)) for axis in axes]
 
 
 def get_deconv_output_size(
@@ -42,9 +44,10 @@ def get_deconv_output_size(
 ) -> list[int]:
     """The spatial shape after a transposed convolution. As in every spconv release, dilation does not enter it."""
     axes = zip(input_size, kernel_size, stride, padding, output_padding, strict=True)
-    return [int((n - 1) * s - 2 * p + k + extra) for n, k, s, p, extra in axes]
+    return [int(transposed_size(*axis)) for axis in axes]
 
 
+@eager_only
 def get_indice_pairs(
     indices: Tensor,
     batch_size: int,
@@ -63,16 +66,15 @@ def get_indice_pairs(
 
     A positive `num_out_act_bound` keeps only that many new sites, the lowest.
     """
-    if _tracing_state():
-        raise _tracing_error()
-    _check_indices(indices)
+    check_indices(indices)
     sites = SiteSet.of(indices, _integers(spatial_shape), int(batch_size))
     window = window_of(len(sites.shape), ksize, stride, padding, dilation, out_padding, subm, transpose)
     rulebook, output = sites.rulebook(window)
     kept = num_out_act_bound if num_out_act_bound > 0 and not subm else output.rows
-    return output.native.indices()[:kept], *pairs_of(rulebook.table()[:, :kept], sites.rows)
+    return output.indices()[:kept], *pairs_of(rulebook.table()[:, :kept], sites.rows)
 
 
+@eager_only
 def indice_conv(
     features: Tensor,
     filters: Tensor,
@@ -84,8 +86,6 @@ def indice_conv(
     algo: ConvAlgo = ConvAlgo.Native,
 ) -> Tensor:
     """Convolves along the pairs, or against them if `inverse`. `filters` is [out, *kernel, in]. Differentiable."""
-    if _tracing_state():
-        raise _tracing_error()
     features, rulebook = rulebook_of(features, indice_pairs, indice_pair_num, int(num_activate_out), inverse, subm)
-    gather = algo is ConvAlgo.Native
+    gather = algo is ConvAlgo.GatherScatter
     return _C.conv(features, filters, None, rulebook, False, gather, constants.SPCONV_ALLOW_TF32, False)

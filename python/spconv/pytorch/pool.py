@@ -8,26 +8,55 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer
+from spconv.pytorch._ops.backend import Backend, current, is_traced
 from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._ops.operations import AveragePool, MaxPool, Pool, SumPool
 from spconv.pytorch._sparse.entries import Entry
+from spconv.pytorch._sparse.sites import Route
 from spconv.pytorch._sparse.window import Size
-from spconv.pytorch._toolbox.lookup import pairs_by_window
 from spconv.pytorch._toolbox.reduce import sum_rows, widened
-from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse, _is_traced
+from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse
 from spconv.pytorch.modules import SparseModule
 
 
-class _SparseMaxPool(WindowedLayer):
+class _Pool(WindowedLayer):
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
+        super().__init__(self._ndim, *sizes, indice_key, algo, record_voxel_count, name)
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        """From features [rows, channels] to [windows that hold a row, channels]."""
+        return current().layer(self, self._run, input)
+
+    def _run(self, backend: Backend, x: SparseConvTensor) -> SparseConvTensor:
+        out, route = self._route(backend, x, self._plan_for(x))
+        out._features = backend.run(self._operation(x._features, route))
+        return out
+
+    def _operation(self, features: Tensor, route: Route) -> Pool:
+        raise NotImplementedError
+
+
+class _SparseMaxPool(_Pool):
     """The maximum over each window that holds an input. `stride` defaults to `kernel_size`.
 
     As in every spconv release the maximum starts from 0, unless `floor_at_zero` is False. Every input that equals the
     output gets the whole gradient.
     """
-
-    _ndim: ClassVar[int]
 
     def __init__(
         self,
@@ -42,69 +71,33 @@ class _SparseMaxPool(WindowedLayer):
         *,
         floor_at_zero: bool = True,
     ) -> None:
-        sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
-        super().__init__(self._ndim, *sizes, indice_key, algo, record_voxel_count, name)
+        super().__init__(kernel_size, stride, padding, dilation, indice_key, algo, record_voxel_count, name)
         self.floor_at_zero = floor_at_zero
 
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        if _is_traced():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.max_pool(self, input)
-        out, rulebook = self._route(input, self._plan_for(input))
-        out._features = _C.max_pool(input._features, rulebook, self.floor_at_zero)
-        return out
+    def _operation(self, features: Tensor, route: Route) -> Pool:
+        return MaxPool(features, route, self.floor_at_zero)
 
     def _new_entry(self, x: SparseConvTensor, plan: Plan) -> Entry:
         entry = super()._new_entry(x, plan)
-        entry._keep_pooled(x._features)
+        if not is_traced():
+            entry._keep_pooled(x._features)
         return entry
 
 
-class _LinearPool(WindowedLayer):
-    _ndim: ClassVar[int]
-
-    def __init__(
-        self,
-        kernel_size: Size,
-        stride: Size | None = None,
-        padding: Size = 0,
-        dilation: Size = 1,
-        indice_key: Hashable = None,
-        algo: ConvAlgo | None = None,
-        record_voxel_count: bool = False,
-        name: str | None = None,
-    ) -> None:
-        sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
-        super().__init__(self._ndim, *sizes, indice_key, algo, record_voxel_count, name)
-
-
-class _SparseAvgPool(_LinearPool):
+class _SparseAvgPool(_Pool):
     """The mean of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
 
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        if _is_traced():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.avg_pool(self, input)
-        out, rulebook = self._route(input, self._plan_for(input))
-        out._features = _C.avg_pool(input._features, rulebook)
-        return out
+    def _operation(self, features: Tensor, route: Route) -> Pool:
+        return AveragePool(features, route)
 
 
-class _SparseSumPool(_LinearPool):
+class _SparseSumPool(_Pool):
     """The sum of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
 
-    @eager_only
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        _check_features(type(self).__name__, input)
-        out, rulebook = self._route(input, self._plan_for(input))
-        windows, rows = pairs_by_window(rulebook)
-        out._features = sum_rows(input._features, rows, windows, rulebook.output_rows, ascending=True)
-        return out
+    def _operation(self, features: Tensor, route: Route) -> Pool:
+        return SumPool(features, route)
 
 
-@eager_only
 def _samples(x: SparseConvTensor) -> tuple[Tensor, ...]:
     """The features of each sample, with one row for each site."""
     _check_sparse("global pooling", x)
@@ -117,6 +110,7 @@ def _samples(x: SparseConvTensor) -> tuple[Tensor, ...]:
 class SparseGlobalMaxPool(SparseModule):
     """The maximum over each sample's sites, as a plain [batch, channels] tensor; 0 for a sample without any."""
 
+    @eager_only
     def forward(self, input: SparseConvTensor) -> Tensor:
         return torch.stack(
             [rows.max(0).values if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)]
@@ -126,6 +120,7 @@ class SparseGlobalMaxPool(SparseModule):
 class SparseGlobalAvgPool(SparseModule):
     """The mean over each sample's sites, as a plain [batch, channels] tensor; 0 for a sample without any."""
 
+    @eager_only
     def forward(self, input: SparseConvTensor) -> Tensor:
         return torch.stack([rows.mean(0) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)])
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch._ops.eager_only import eager_only
-from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse, _tracing_error, _tracing_state
+from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse
 from spconv.pytorch.functional import sparse_add
 from spconv.pytorch.modules import SparseModule
 
@@ -14,10 +14,9 @@ __all__ = ["RemoveDuplicate", "prune", "union"]
 class RemoveDuplicate(SparseModule):
     """Keeps the first row on each site, in the input's order. Rulebooks are left behind."""
 
+    @eager_only
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
         _check_sparse("RemoveDuplicate", x)
-        if _tracing_state():
-            raise _tracing_error()
         return x.select_by_index(x._sites()[1].distinct()[0].sort().values)
 
 

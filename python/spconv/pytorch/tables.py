@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from spconv.pytorch._torch_compat import children_of
 from spconv.pytorch.core import SparseConvTensor, _check_sparse
 from spconv.pytorch.functional import sparse_add
 from spconv.pytorch.modules import SparseModule
@@ -59,8 +60,8 @@ class ConcatTable(SparseModule):
     """Calls each of its children on the input, and returns the list of their outputs."""
 
     def forward(self, input: Any) -> list[Any]:
-        return [module(input) for module in self._modules.values() if module is not None]
+        return [module(input) for module in children_of(self).values() if module is not None]
 
     def add(self, module: torch.nn.Module) -> Self:
-        self.add_module(str(len(self._modules)), module)
+        self.add_module(str(len(children_of(self))), module)
         return self

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from spconv._native import _C
-from spconv.pytorch._sparse.sites import check_rows
+from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._sparse.checks import check_rows, checked_limit
 from spconv.pytorch._toolbox.cells import (
     Placement,
     batched_coordinates,
@@ -33,13 +33,6 @@ __all__ = [
     "tensor_from_points",
     "voxels_to_points",
 ]
-
-
-def _limit(name: str, value: int) -> int:
-    value = operator.index(value)
-    if not 1 <= value < 2**31:
-        raise ValueError(f"{name} must be from 1 to 2^31 - 1, but is {value}")
-    return value
 
 
 class PointToVoxel:
@@ -73,9 +66,9 @@ class PointToVoxel:
         self.coors_range_xyz = [float(bound) for bound in coors_range_xyz]
         self.grid_size = _C.voxel_grid_shape(self.vsize_xyz, self.coors_range_xyz)[::-1]
         self.ndim = len(self.grid_size)
-        self.num_point_features = _limit("num_point_features", num_point_features)
-        self.max_num_voxels = _limit("max_num_voxels", max_num_voxels)
-        self.max_num_points_per_voxel = _limit("max_num_points_per_voxel", max_num_points_per_voxel)
+        self.num_point_features = checked_limit("num_point_features", num_point_features)
+        self.max_num_voxels = checked_limit("max_num_voxels", max_num_voxels)
+        self.max_num_points_per_voxel = checked_limit("max_num_points_per_voxel", max_num_points_per_voxel)
         self.device = torch.device(device)
         if self.num_point_features < self.ndim:
             raise ValueError(f"num_point_features is {num_point_features}, but a position has {self.ndim} columns")
@@ -100,6 +93,7 @@ class PointToVoxel:
         assert ids is not None
         return voxels, coordinates, counts, ids
 
+    @eager_only
     def _voxelize(
         self, pc: Any, empty_mean: bool, with_ids: bool
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:

@@ -69,7 +69,7 @@ class UNet(sp.SparseModule):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
-    "name", ["subm", "regular", "transposed", "inverse", "grouped", "max-pool", "avg-pool", "dense"]
+    "name", ["subm", "regular", "transposed", "inverse", "grouped", "max-pool", "avg-pool", "sum-pool", "dense"]
 )
 def test_every_layer_on_other_counts(name, device):
     layer = LAYERS[name](4).to(device)
@@ -84,7 +84,7 @@ def test_a_network_on_every_kernel(dtype, width, device):
     scans = [scan(rows, device, dtype=dtype) for rows in (2500, 0, 37, 1200)]
     with torch.no_grad():
         for path in paths(device):
-            if path[0] is sp.ConvAlgo.Native:
+            if path[0] is sp.ConvAlgo.GatherScatter:
                 continue
             with taking(net.merge, path):
                 captured = sp.capture(net, scan(2000, device, dtype=dtype), max_voxels=2600)
@@ -181,7 +181,6 @@ MIXING = {
     "union": lambda y, m: sp.union(y, y),
     "instance-norm": lambda y, m: sp.SparseInstanceNorm(8)(y),
     "broadcast": lambda y, m: sp.broadcast_add(y, y.dense().sum((2, 3, 4))),
-    "sum-pool": lambda y, m: sp.SparseSumPool3d(2)(y),
     "unpool": lambda y, m: sp.SparseAvgUnpool3d(3, "down")(y),
     "sparse-add": lambda y, m: sp.functional.sparse_add(y, y),
     "other-sites": lambda y, m: y.features + m.other(m.input).features,
@@ -359,8 +358,8 @@ def test_copies_between_host_and_device_are_refused(function):
 
 @pytest.mark.cuda
 def test_gather_scatter_is_refused():
-    with pytest.raises(ValueError, match=r"ConvAlgo\.Native"):
-        sp.capture(LAYERS["native"](4).cuda(), scan(100, "cuda"), max_voxels=100)
+    with pytest.raises(ValueError, match=r"ConvAlgo\.GatherScatter"):
+        sp.capture(LAYERS["gather-scatter"](4).cuda(), scan(100, "cuda"), max_voxels=100)
 
 
 @pytest.mark.cuda
@@ -448,7 +447,7 @@ class Prepares(sp.SparseModule):
 
 @pytest.mark.parametrize(
     "prepare",
-    [lambda p: p[:, :4], lambda p: [p], lambda p: p.float(), lambda p: p * 2, torch.clone],
+    [lambda p: p[:, :4], lambda p: [p, p], lambda p: p.double(), lambda p: p * 2, torch.clone],
     ids=["slice", "list", "method", "operator", "function"],
 )
 def test_points_must_reach_voxelize_as_they_are(prepare, device):

@@ -201,7 +201,7 @@ def test_a_window_said_to_reach_every_site_does(transposed):
     claims = 0
     for size, *sizes in itertools.product(range(7, 10), range(1, 4), range(1, 4), range(3), (1, 2)):
         layer = (sp.SparseConvTranspose1d if transposed else sp.SparseConv1d)(1, 1, *sizes)
-        if symbolic._reaches_every_site([size], symbolic._window(layer)):
+        if symbolic._reaches_every_site([size], layer._current_plan().window):
             claims += 1
             one_site_a_sample = listed([[i, i] for i in range(size)], [1] * size, [size], size)
             assert layer(one_site_a_sample).indices[:, 0].unique().tolist() == list(range(size))

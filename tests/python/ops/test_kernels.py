@@ -130,7 +130,7 @@ def test_tf32_rounds_to_nearest(spoiled):
     whole = layer(x).features
     (x.features if spoiled == "features" else layer.weight).data.fill_(1 + 0.75 * 2**-10)
     for path in paths(DEVICE):
-        if path[0] is not sp.ConvAlgo.Native:
+        if path[0] is not sp.ConvAlgo.GatherScatter:
             with taking(layer, path):
                 assert torch.equal(layer(x).features, whole * (1 + 2**-10)), path
 
@@ -209,7 +209,7 @@ def test_offsets_past_32_bits():
 
 @pytest.mark.parametrize("rows", [2561, 12_802, 140_000])
 @pytest.mark.parametrize("api", [sp, spconv], ids=["2.x", "1.x"])
-@pytest.mark.parametrize("algo", [sp.ConvAlgo.Native, sp.ConvAlgo.MaskImplicitGemm], ids=str)
+@pytest.mark.parametrize("algo", [sp.ConvAlgo.GatherScatter, sp.ConvAlgo.MaskImplicitGemm], ids=str)
 @pytest.mark.parametrize("channels", [(16, 16), (128, 96)], ids=str)
 def test_pointwise_layers_at_row_counts_that_cublas_gets_wrong(channels, algo, api, rows):
     layer = api.SubMConv3d(*channels, 1, bias=False, algo=algo).to(DEVICE)

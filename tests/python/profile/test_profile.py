@@ -21,7 +21,7 @@ def network(device):
         first=sp.SubMConv3d(4, 8, 3),
         norm=nn.BatchNorm1d(8),
         relu=nn.ReLU(),
-        second=sp.SubMConv3d(8, 8, 3, algo=sp.ConvAlgo.Native),
+        second=sp.SubMConv3d(8, 8, 3, algo=sp.ConvAlgo.GatherScatter),
         down=sp.SparseConv3d(8, 8, 3, 2, 1, indice_key=KEY),
         up=sp.SparseInverseConv3d(8, 8, 3, KEY),
         point=sp.SubMConv3d(8, 8, 1),
@@ -176,7 +176,7 @@ def test_nothing_is_left_behind_after_an_error():
 
     model, before = network("cpu"), entry_points()
     with pytest.raises(ValueError, match="channels"), sp.profile(model) as report:
-        assert entry_points() != before
+        assert entry_points() == before
         model(sparse(random_sites(), 3))
     assert entry_points() == before
     with pytest.raises(RuntimeError, match="filled when its profile block ends"):

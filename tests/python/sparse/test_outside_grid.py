@@ -37,7 +37,7 @@ def test_other_rows_do_not_notice_them(keep, name, duplicates, device):
     expected = values(layer(x.replace_feature(x.features.requires_grad_())))
     y = layer(wider.replace_feature(wider.features.requires_grad_()))
     kept = len(values(y)) - len(expected)
-    assert kept == (extra if name in ("subm", "inverse", "pointwise", "grouped", "native") else 0)
+    assert kept == (extra if name in ("subm", "inverse", "pointwise", "grouped", "gather-scatter") else 0)
     if kept:
         assert torch.equal(y.indices, wider.indices)
 

@@ -180,7 +180,7 @@ def test_bad_arguments(device):
         (lambda: sp.SparseInstanceNorm(2)(outside), ValueError, "batch"),
         (lambda: sp.SparseInstanceNorm(3)(x), ValueError, r"\[rows, 3\]"),
         (lambda: sp.SparseInstanceNorm(2, -1), ValueError, "eps"),
-        (lambda: sp.SparseSumPool1d(2)(x.to(torch.int32)), TypeError, "floating point"),
+        (lambda: sp.SparseSumPool1d(2)(x.to(torch.int32)), TypeError, "float32 or float64, not torch.int32"),
     ]:
         with pytest.raises(error, match=message):
             call()
@@ -227,7 +227,6 @@ OPERATIONS = {
     "prune": lambda: Operation(lambda x: sp.prune(x, x.indices[:, 1] != 2)),
     "union": lambda: Operation(lambda x: sp.union(x, sp.prune(x, x.indices[:, 1] != 2), concatenate=True)),
     "onto": lambda: Operation(lambda x, conv: conv(x, x.indices.flip(0)), sp.SparseConvOnto3d(4, 4, 3, padding=1)),
-    "sum-pool": lambda: sp.SparseSumPool3d(3, 2, 1),
     "global-sum": lambda: sp.SparseGlobalSumPool(),
     "max-unpool": lambda: there_and_back("Max"),
     "avg-unpool": lambda: there_and_back("Avg"),

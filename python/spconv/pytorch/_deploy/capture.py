@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from spconv._native import _C
-from spconv.pytorch._deploy.run import INPUT, Output, Run
-from spconv.pytorch._deploy.trace import Trace
+from spconv.pytorch._deploy.forms import added_to, frozen, inherits, set_by_model
+from spconv.pytorch._deploy.padded import PaddedModel
+from spconv.pytorch._deploy.padding import INPUT
+from spconv.pytorch._deploy.recording import Output, Recording
+from spconv.pytorch._torch_compat import pytree
 from spconv.pytorch.core import SparseConvTensor
 
 _recording_lock = threading.Lock()
@@ -26,19 +28,42 @@ def _recording_alone() -> Iterator[None]:
     """PyTorch records one graph at a time, and the collector could free an old one, which CUDA forbids meanwhile."""
     with _recording_lock:
         collects = gc.isenabled()
-        gc.disable()
         try:
+            gc.disable()
             yield
         finally:
             if collects:
                 gc.enable()
 
 
-class _Result(NamedTuple):
-    """An output without its sites, which only a run needs."""
+class _Result:
+    """Where an output lies after each call. It does not hold the output's sites, which only a recording needs."""
 
-    output: Output
-    counter: str | None
+    def __init__(self, output: Output) -> None:
+        self.values, self._indices = output.values, output.indices
+        self.counter = output.sites.counter if output.sites else None
+        if (x := output.sparse) is not None:
+            self._kind, self._grid = type(x), (x._shape[:], x.batch_size)
+            self._inherits, self._attributes = inherits(x), set_by_model(x)
+            for name, value in self._attributes.items():
+                if frozen(value) is None:
+                    raise ValueError(
+                        f"the result's attribute {name!r}, a {type(value).__name__}, cannot be captured. Return it "
+                        "beside the sparse tensor"
+                    )
+
+    def trimmed(self, rows: int, x: Any) -> Tensor | SparseConvTensor:
+        """A copy, for the input `x`."""
+        values = self.values[:rows].clone()
+        if self._indices is None:
+            return values
+        out: SparseConvTensor = object.__new__(self._kind)
+        SparseConvTensor.__init__(out, values, self._indices[:rows].clone(), *self._grid)
+        if self._inherits:
+            vars(out).update(added_to(x))
+        if self._attributes:
+            vars(out).update(copy.deepcopy(self._attributes))
+        return out
 
 
 class Captured:
@@ -48,16 +73,14 @@ class Captured:
         capacities: the rows that there is room for, at the input and after each layer that creates sites.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self._device = trace.inputs.device
+    def __init__(self, padded: PaddedModel, example: Any) -> None:
+        self._padded = padded
+        self._device = padded.inputs.device
         self._lock = threading.Lock()
-        trace.checked_run().release()
-        self.capacities = {INPUT: trace.max_voxels, **trace.capacities}
+        _results_of(padded.checked(example))
+        self.capacities = {INPUT: padded.max_voxels, **padded.capacities}
         self._graph: torch.cuda.CUDAGraph | None = None
         if self._device.type == "cuda":
-            # The graph reads this memory even if the model moves on to other.
-            self._weights = [tensor.detach() for tensor in chain(trace.model.parameters(), trace.model.buffers())]
             self._stream = torch.cuda.current_stream(self._device)
             # Under inference mode PyTorch's first graph would leave it state that later ones cannot update.
             with _recording_alone(), torch.inference_mode(False):
@@ -66,17 +89,22 @@ class Captured:
     def __call__(self, x: Any) -> Any:
         with self._lock, torch.no_grad():
             if self._graph is None:
-                self._trace.inputs.load(x)
-                self._keep(self._trace.run())
+                self._load(x)
+                self._keep(self._padded.record())
             else:
                 self._replay(self._graph, x)
             # Whole tensors are copied while the host would otherwise wait.
             leaves = [
-                leaf.output.values.clone() if isinstance(leaf, _Result) and leaf.counter is None else leaf
+                leaf.values.clone() if isinstance(leaf, _Result) and leaf.counter is None else leaf
                 for leaf in self._leaves
             ]
-            self._trace.status.check(self._device)
-            leaves = [self._trimmed(leaf) if isinstance(leaf, _Result) else leaf for leaf in leaves]
+            self._padded.status.check(self._device)
+            leaves = [
+                leaf.trimmed(self._padded.status.rows(leaf.counter), x)
+                if isinstance(leaf, _Result) and leaf.counter
+                else leaf
+                for leaf in leaves
+            ]
             return pytree.tree_unflatten(leaves, self._structure)
 
     def __reduce__(self) -> Any:
@@ -88,13 +116,13 @@ class Captured:
         with torch.cuda.device(self._device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             # Rulebooks need no features, so they are built beside the convolutions.
             sites_stream.wait_stream(stream)
-            _C.set_sites_stream(sites_stream.cuda_stream)
             try:
-                run = self._trace.run()
+                _C.set_sites_stream(sites_stream.cuda_stream)
+                recording = self._padded.record()
             finally:
                 _C.set_sites_stream(0)
                 stream.wait_stream(sites_stream)
-        self._keep(run)
+        self._keep(recording)
         return graph
 
     def _replay(self, graph: torch.cuda.CUDAGraph, x: Any) -> None:
@@ -102,27 +130,24 @@ class Captured:
         if stream != self._stream:  # the last call's results may still be being copied
             stream.wait_stream(self._stream)
             self._stream = stream
-        self._trace.inputs.load(x)
+        self._load(x)
         graph.replay()
 
-    def _keep(self, run: Run) -> None:
-        self._structure = run.structure
-        self._leaves = [
-            _Result(leaf._replace(sites=None), leaf.sites.counter if leaf.sites else None)
-            if isinstance(leaf, Output)
-            else leaf
-            for leaf in run.outputs
-        ]
-        run.release()
+    def _load(self, x: Any) -> None:
+        self._padded.inputs.load(x)
+        self._padded.admit(x)
 
-    def _trimmed(self, result: _Result) -> Tensor | SparseConvTensor:
-        output, counter = result
-        assert counter is not None
-        rows = self._trace.status.rows(counter)
-        values = output.values[:rows].clone()
-        if output.indices is None or output.shape is None:
-            return values
-        return SparseConvTensor(values, output.indices[:rows].clone(), output.shape, output.batch_size)
+    def _keep(self, recording: Recording) -> None:
+        self._structure = recording.structure
+        self._leaves = _results_of(recording)
+        self._weights = recording.fingerprint.kept  # the graph reads this memory even if the model moves on to other
+
+
+def _results_of(recording: Recording) -> list[Any]:
+    try:
+        return [_Result(leaf) if isinstance(leaf, Output) else leaf for leaf in recording.outputs]
+    finally:
+        recording.release()
 
 
 def capture(
@@ -149,4 +174,4 @@ def capture(
             `max_voxels` is to its voxels, and a quarter more. "input" and "input.points", if given, must equal
             `max_voxels` and `max_points`.
     """
-    return Captured(Trace(model, example, max_voxels, max_points, capacities))
+    return Captured(PaddedModel(model, example, max_voxels, max_points, capacities), example)

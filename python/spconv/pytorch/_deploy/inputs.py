@@ -1,4 +1,4 @@
-"""A traced model's input, in buffers that stay where they are from call to call."""
+"""A padded model's input, in buffers that stay where they are from call to call."""
 
 from __future__ import annotations
 
@@ -24,12 +24,16 @@ def _check_like(name: str, given: Tensor, buffer: Tensor) -> None:
 class Voxels:
     """A sparse tensor of up to `capacity` rows."""
 
-    def __init__(self, example: SparseConvTensor, capacity: int) -> None:
-        self.features = example.features.new_zeros(capacity, example.features.shape[1])
-        self.device = self.features.device
-        self.shape, self.batch_size = example.spatial_shape[:], example.batch_size
-        self.indices = torch.zeros(capacity, 1 + len(self.shape), dtype=torch.int32, device=self.device)
+    @torch.inference_mode(False)
+    def __init__(self, like: Tensor, shape: list[int], batch_size: int, capacity: int) -> None:
+        self.features = like.new_zeros(capacity, like.shape[1])
+        self.device, self.capacity = like.device, capacity
+        self.shape, self.batch_size = shape[:], batch_size
+        self.indices = torch.zeros(capacity, 1 + len(shape), dtype=torch.int32, device=self.device)
         self.count = self.indices.new_zeros(1)
+
+    def resized(self, capacity: int) -> Voxels:
+        return Voxels(self.features, self.shape, self.batch_size, capacity)
 
     def load(self, x: SparseConvTensor) -> None:
         _check_sparse("a model captured on a SparseConvTensor", x)
@@ -56,12 +60,15 @@ class Voxels:
 class Clouds:
     """A batch of clouds, with up to `capacity` points in all."""
 
-    def __init__(self, example: Any, capacity: int) -> None:
-        clouds = as_clouds(example)
-        self.points = clouds[0].new_zeros(capacity, clouds[0].shape[1])
-        self.device = self.points.device
-        self.ends = torch.zeros(len(clouds), dtype=torch.int32, device=self.device)
+    @torch.inference_mode(False)
+    def __init__(self, like: Tensor, clouds: int, capacity: int) -> None:
+        self.points = like.new_zeros(capacity, like.shape[1])
+        self.device, self.capacity = like.device, capacity
+        self.ends = torch.zeros(clouds, dtype=torch.int32, device=self.device)
         self._each_end = self.ends.unbind()
+
+    def resized(self, capacity: int) -> Clouds:
+        return Clouds(self.points, len(self.ends), capacity)
 
     def load(self, points: Any) -> None:
         clouds = as_clouds(points)

@@ -5,11 +5,13 @@ A padded tensor has its rows on axis 0. An operation that is not known here is t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from spconv.pytorch._deploy.aten import Call, tensors_in
 
 # Beside those that PyTorch tags as pointwise.
 _ELEMENTWISE = frozenset(
@@ -26,41 +28,21 @@ _ALONG_AXES = frozenset(
     unsqueeze var var_mean
     """.split()  # noqa: SIM905
 )
-RESHAPES = frozenset(("_unsafe_view", "expand", "view"))
+_RESHAPES = frozenset(("_unsafe_view", "expand", "view"))
 _BATCH_NORMS = frozenset(
     ("_batch_norm_no_update", "_native_batch_norm_legit_no_training", "cudnn_batch_norm", "native_batch_norm")
 )
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-
-
-def name_of(operation: Any) -> str:
-    """Without its overload, and the same in place or not."""
-    return str(operation.overloadpacket.__name__).removesuffix("_")
-
-
-def arguments_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument by name, defaults included."""
-    declared = operation._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
-
-
-def is_rowwise(operation: Any, arguments: dict[str, Any], is_padded: Callable[[Tensor], bool]) -> bool:
+def is_rowwise(call: Call, is_padded: Callable[[Tensor], bool]) -> bool:
     """The caller has still to check that the results keep their rows."""
-    name = name_of(operation)
+    operator, name, arguments = call.operator, call.name, call.arguments
     tensors = list(tensors_in(arguments))
     first, others = tensors[0], tensors[1:]
-    if operation.namespace != "aten" or arguments.get("device") not in (None, first.device):
+    if operator.namespace != "aten" or arguments.get("device") not in (None, first.device):
         return False
-    if torch.Tag.pointwise in operation.tags or name in _ELEMENTWISE:
-        return _broadcast_by_row(tensors, is_padded) and (is_padded(first) or not operation._schema.is_mutable)
+    if torch.Tag.pointwise in operator.tags or name in _ELEMENTWISE:
+        return _broadcast_by_row(tensors, is_padded) and (is_padded(first) or not call.written())
     if name in ("mm", "addmm"):
         *rest, matrix = tensors
         return is_padded(rest[-1]) and not is_padded(matrix) and _broadcast_by_row(rest, is_padded)
@@ -79,12 +61,12 @@ def is_rowwise(operation: Any, arguments: dict[str, Any], is_padded: Callable[[T
     if name == "index":  # one list of columns
         picks = arguments["indices"]
         return picks[0] is None and len(others) == 1 and others[0].device == first.device
-    return name in RESHAPES or name == "native_group_norm"
+    return name in _RESHAPES or name == "native_group_norm"
 
 
-def rows_of_result(operation: Any, result: Any) -> list[Tensor]:
+def rows_of_result(call: Call, result: Any) -> list[Tensor]:
     """The results that have a row for each row of the input."""
-    return [result[0]] if name_of(operation) in _BATCH_NORMS else [t for t in tensors_in(result) if t.shape != (0,)]
+    return [result[0]] if call.name in _BATCH_NORMS else [t for t in tensors_in(result) if t.shape != (0,)]
 
 
 def _broadcast_by_row(tensors: list[Tensor], is_padded: Callable[[Tensor], bool]) -> bool:

@@ -17,7 +17,7 @@ from spconv.pytorch._fuse.program import Program
 from spconv.pytorch._fuse.references import asks_for_a_class, is_library, members_named, reach
 from spconv.pytorch._fuse.steps import SEQUENCES, unfused_class
 from spconv.pytorch._fuse.tracing import record
-from spconv.pytorch.core import _is_traced
+from spconv.pytorch._ops.backend import is_traced
 from spconv.pytorch.modules import is_sparse_conv
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -169,7 +169,7 @@ class _Fused(nn.Module):
 def _fused_class(unfused: type[nn.Module], training: bool) -> type[nn.Module]:
     @functools.wraps(unfused.forward)
     def forward(self: _Fused, /, *args: Any, **kwargs: Any) -> Any:
-        if not _is_traced() and not kwargs:  # a compiler does its own fusing
+        if not is_traced() and not kwargs:  # a compiler does its own fusing
             programs = self._fused_program
             if programs is not None and programs.children is self._modules:
                 if self.training not in programs.by_mode:

@@ -15,7 +15,8 @@ from spconv.pytorch._fuse.copying import join
 from spconv.pytorch._fuse.interpreter import IN_PLACE
 from spconv.pytorch._fuse.recording import Dense, Guards, Kind, Node, Recording, Role, Site, Sparse
 from spconv.pytorch._fuse.references import is_library, reach
-from spconv.pytorch._layers.norm import calls_may_be_skipped, is_plain
+from spconv.pytorch._layers.folding import calls_may_be_skipped
+from spconv.pytorch._torch_compat import is_plain
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.identity import Identity

@@ -25,7 +25,7 @@ from spconv.pytorch._fuse.references import home, is_library
 from spconv.pytorch._fuse.steps import SEQUENCES, Steps, known_class, obstacle_of, unfused_class
 from spconv.pytorch._fuse.surroundings import ABSENT, Missing, Surroundings, class_member, refuse
 from spconv.pytorch._fuse.values import Members, Method, Outside, View, is_constant
-from spconv.pytorch._layers.norm import is_plain
+from spconv.pytorch._torch_compat import is_plain
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import SparseModule
 

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from spconv import constants
 from spconv.core import ConvAlgo
+from spconv.pytorch._torch_compat import buffers_of, parameters_of
+from spconv.pytorch.modules import is_sparse_conv
 
 if TYPE_CHECKING:
     from spconv.pytorch.conv import SparseConvolution
@@ -37,7 +39,7 @@ def _layout(layer: SparseConvolution, source: str) -> str:
     if source == _OWN:
         return layer._layout
     if source == _RELEASE_2_1:
-        took_native = math.prod(layer.kernel_size) > 32 or layer._algo_used() is ConvAlgo.Native
+        took_native = math.prod(layer.kernel_size) > 32 or (layer._layout == "KRSC" and layer.algo is ConvAlgo.Native)
         return "RSKC" if took_native else "KRSC"
     return source
 
@@ -61,9 +63,9 @@ def _weight_names(layer: SparseConvolution) -> tuple[str, ...]:
 
     A weight that is computed in any other way has none: what its parts mean is not known.
     """
-    if layer._parameters.get("weight") is not None:
+    if parameters_of(layer).get("weight") is not None:
         return ("weight",)
-    return ("weight_orig", "weight_mask") if "weight_mask" in layer._buffers else ()
+    return ("weight_orig", "weight_mask") if "weight_mask" in buffers_of(layer) else ()
 
 
 def _checked_layout(layout: str) -> str:
@@ -124,13 +126,11 @@ def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any], layout: 
         layout: 'RSCK' (spconv 1.x), 'RSKC' (2.0, and 2.1 with the Native algorithm) or 'KRSC' (later releases).
             By default it is told from the shapes; ValueError is raised if they do not show it, or disagree.
     """
-    from spconv.pytorch.conv import SparseConvolution  # which imports this module
-
     evidence = _Evidence()
     layers = {
         f"{name}.{entry}" if name else entry: layer
         for name, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, SparseConvolution)
+        if is_sparse_conv(layer)
         for entry in _weight_names(layer)
     }
     if layers and state_dict.keys().isdisjoint(layers):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from spconv._native import _C
-from spconv.pytorch._sparse.sites import _MAX_ROWS
-from spconv.pytorch.core import SparseConvTensor, _integers, _tracing_error, _tracing_state
+from spconv.pytorch._ops.backend import current
+from spconv.pytorch._sparse.checks import MAX_ROWS, checked_limit
+from spconv.pytorch.core import SparseConvTensor, _integers
 from spconv.pytorch.modules import SparseModule
-from spconv.pytorch.utils import _limit
 
 
 def as_clouds(points: Any) -> list[Tensor]:
@@ -58,7 +58,7 @@ class Voxelize(SparseModule):
         self.vsize_xyz = [float(size) for size in vsize_xyz]
         self.coors_range_xyz = [float(bound) for bound in coors_range_xyz]
         limit = max_num_points_per_voxel
-        self.max_num_points_per_voxel = None if limit is None else _limit("max_num_points_per_voxel", limit)
+        self.max_num_points_per_voxel = None if limit is None else checked_limit("max_num_points_per_voxel", limit)
         grid = _C.voxel_grid_shape(self.vsize_xyz, self.coors_range_xyz)[::-1]
         self.spatial_shape = grid if spatial_shape is None else _integers(spatial_shape)
         if len(self.spatial_shape) != len(grid) or any(a < b for a, b in zip(self.spatial_shape, grid, strict=True)):
@@ -73,15 +73,13 @@ class Voxelize(SparseModule):
         return f"{self.vsize_xyz}, {self.coors_range_xyz}, spatial_shape={self.spatial_shape}"
 
     def forward(self, points: Tensor | Sequence[Tensor]) -> SparseConvTensor:
-        if _tracing_state():
-            raise _tracing_error()
-        return self._voxelize(points)
+        return current().voxelize(self, points)
 
     def _voxelize(self, points: Any) -> SparseConvTensor:
         clouds = as_clouds(points)
         counts = list(accumulate(map(len, clouds)))
-        if counts[-1] > _MAX_ROWS:
-            raise ValueError(f"points have {counts[-1]} rows; the limit is {_MAX_ROWS}")
+        if counts[-1] > MAX_ROWS:
+            raise ValueError(f"points have {counts[-1]} rows; the limit is {MAX_ROWS}")
         joined = clouds[0] if len(clouds) == 1 else _C.join_rows(clouds)
         ends = torch.tensor(counts, dtype=torch.int32, device=joined.device)
         features, indices, count = self._means(joined, ends, len(joined))

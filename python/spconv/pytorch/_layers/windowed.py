@@ -8,19 +8,21 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from spconv._native import _C
 from spconv.core import Activation, ConvAlgo
+from spconv.pytorch._ops.backend import Backend
 from spconv.pytorch._sparse.entries import Entry, ImplicitGemmIndiceData, IndiceData
-from spconv.pytorch._sparse.sites import Forecast, SiteSet
-from spconv.pytorch._sparse.window import Size, expand_nd, window_of
-from spconv.pytorch.core import SparseConvTensor, _tracing_error, _tracing_state
+from spconv.pytorch._sparse.sites import Forecast, Route, SiteSet
+from spconv.pytorch._sparse.window import Size, describe, expand_nd, one_tap, window_from_sizes
+from spconv.pytorch._torch_compat import buffers_of, call_before_loading, state_to_pickle
+from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import SparseModule
 
 _SIZES = ("kernel_size", "stride", "padding", "dilation", "output_padding")
 _SETTINGS = frozenset((*_SIZES, "subm", "transposed", "inverse", "groups", "indice_key", "algo", "act_type"))
 _VOXEL_COUNT = "max_num_voxels_during_training"
-_NATIVE = ConvAlgo.Native
+_BY_PAIRS = (ConvAlgo.Native, ConvAlgo.GatherScatter)
 
 
 class Plan:
@@ -36,18 +38,20 @@ class Plan:
         self.live_sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.output_padding
         self.sizes = tuple(size[:] for size in self.live_sizes)
         self.ndim = layer.ndim
-        self.window = window_of(layer.ndim, *self.live_sizes, layer.subm, layer.transposed)
+        self.window = window_from_sizes(self.sizes, layer.subm, layer.transposed)
         self.forecast = Forecast()
         self.key = layer.indice_key
+        self.subm = layer.subm
         self.inverse = layer.inverse
+        self.groups = layer.groups
         self.is_grouped = layer.groups != 1
-        self.algo = layer._algo_used()
+        self.algo = layer.algo
         self.activates = getattr(layer, "act_type", None) not in (None, Activation.None_)
         self.is_pointwise = math.prod(layer.kernel_size) == 1 and (layer.subm or layer._keeps_sites())
         # Every spconv release reads such a weight's memory as [in, out], whatever its shape says.
         self.reads_weight_as_matrix = self.is_pointwise and not self.is_grouped
-        self.weight_is_native = layer._layout == "KRSC"
-        self.identity = window_of(layer.ndim, 1, subm=True)
+        self.weight_is_krsc = layer._layout == "KRSC"
+        self.identity = one_tap(layer.ndim)
 
 
 def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -56,6 +60,7 @@ def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: s
 
 class WindowedLayer(SparseModule):
     _layout: ClassVar[str] = "KRSC"  # of the weight, in layers that have one
+    _compiles: ClassVar[bool] = True  # False keeps it out of a compiler's graph
     _plan: Plan | None = None
 
     def __init__(
@@ -95,7 +100,7 @@ class WindowedLayer(SparseModule):
         self.record_voxel_count = record_voxel_count
         if record_voxel_count and not subm and not inverse:
             self.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32, device=device))
-            self._register_load_state_dict_pre_hook(_default_voxel_count, with_module=True)  # type: ignore[no-untyped-call]
+            call_before_loading(self, _default_voxel_count)
         self._current_plan()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -105,14 +110,13 @@ class WindowedLayer(SparseModule):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self.__dict__.copy()
-        for transient in ("_plan", "_compiled_call_impl"):
-            state.pop(transient, None)
+        state = state_to_pickle(self)
+        state.pop("_plan", None)
         return state
 
     def get_max_num_voxels(self) -> Tensor | None:
         """With `record_voxel_count`, int32 [1]: the most rows that this layer has produced."""
-        return self._buffers.get(_VOXEL_COUNT)
+        return buffers_of(self).get(_VOXEL_COUNT)
 
     def extra_repr(self) -> str:
         shown = {"kernel_size": self.kernel_size}
@@ -126,9 +130,6 @@ class WindowedLayer(SparseModule):
         """With a kernel of one tap: whether the output lies on the input's rows."""
         return set(self.stride) == {1} and set(self.padding) == {0}
 
-    def _algo_used(self) -> ConvAlgo:
-        return self.algo
-
     def _current_plan(self) -> Plan:
         plan = self._plan
         if plan is None or plan.sizes != plan.live_sizes:
@@ -136,7 +137,7 @@ class WindowedLayer(SparseModule):
         return plan
 
     def _plan_for(self, x: SparseConvTensor) -> Plan:
-        plan = self._plan
+        plan = Plan(self) if is_dynamo_compiling() else self._plan  # the compiler then guards on the settings alone
         if plan is None or plan.sizes != plan.live_sizes:
             plan = self._current_plan()
         if not isinstance(x, SparseConvTensor):
@@ -146,39 +147,45 @@ class WindowedLayer(SparseModule):
                 f"{type(self).__name__} takes {self.ndim} spatial axes and indices [rows, {1 + self.ndim}], "
                 f"got spatial_shape {x._shape} and indices {list(x.indices.shape)}"
             )
-        if _tracing_state():
-            raise _tracing_error()
         return plan
 
-    def _route(self, x: SparseConvTensor, plan: Plan) -> tuple[SparseConvTensor, _C.Rulebook]:
-        """The output, still holding the input's features, and the rulebook that leads to it."""
+    def _route(self, backend: Backend, x: SparseConvTensor, plan: Plan) -> tuple[SparseConvTensor, Route]:
+        """The output, still holding the input's features, and the route to it. These are the key rules of 2.x."""
         out = x.replace_feature(x._features)
         entries = out.indice_dict = x.indice_dict.copy()
         key = plan.key
         entry = None if key is None else entries.get(key)
-        if plan.inverse:
-            self._check_inverse(x, entry, plan)
-            assert entry is not None
-            out._move_to(entry._input)
-        elif entry is None:
-            return out, self._build(x, out, plan)
-        elif entry._window is plan.window and plan.window.is_submanifold:
-            sites = entry._input
-            if x._shape != sites.shape or x._coordinates.sites is not sites:
-                self._check_sites(x, sites)
-        elif self.subm:
-            raise ValueError(
-                f"indice_key {key!r} holds a rulebook for {entry._window}, but this layer has {plan.window}"
-            )
-        else:
+        if entry is None:
+            if plan.inverse:
+                raise self._missing_key(x)
+            return out, self._build(backend, x, out, plan)
+        if not (plan.subm or plan.inverse):
             raise ValueError(f"indice_key {key!r} is in use already, and only submanifold layers can share one")
-        return out, entry._rulebook
 
-    def _build(self, x: SparseConvTensor, out: SparseConvTensor, plan: Plan) -> _C.Rulebook:
+        route = backend.stored(entry)
+        if plan.inverse:
+            if route.window.is_submanifold or route.window.kernel != plan.window.kernel:
+                raise ValueError(
+                    f"indice_key {key!r} holds a rulebook for {describe(route.window)}, but this inverse convolution "
+                    f"needs a layer that is not submanifold, with kernel {self.kernel_size}"
+                )
+            self._check_sites(backend, x, route.output)
+            out._move_to(route.input)
+        elif route.window != plan.window:
+            raise ValueError(
+                f"indice_key {key!r} holds a rulebook for {describe(route.window)}, but this layer has "
+                f"{describe(plan.window)}"
+            )
+        elif x._shape != route.input.shape or x._coordinates.sites is not route.input:
+            self._check_sites(backend, x, route.input)
+        return out, route
+
+    def _build(self, backend: Backend, x: SparseConvTensor, out: SparseConvTensor, plan: Plan) -> Route:
         """Puts `out` on the window's output sites, and stores the rulebook under the layer's key."""
-        coordinates, sites = x._sites()
-        rulebook, output = sites.rulebook(plan.window, plan.forecast)
-        if output is sites:
+        coordinates, sites = backend.snapshot(x)
+        route = backend.route(self, sites, plan.window, plan.forecast)
+        output = route.output
+        if plan.subm:
             out._coordinates = coordinates
         else:
             out._move_to(output)
@@ -186,12 +193,12 @@ class WindowedLayer(SparseModule):
                 count.clamp_(min=output.rows)
         if plan.key is not None:
             entry = out.indice_dict[plan.key] = self._new_entry(x, plan)
-            entry._input, entry._output, entry._rulebook = sites, output, rulebook
-        return rulebook
+            backend.store(entry, plan.key, route)
+        return route
 
     def _new_entry(self, x: SparseConvTensor, plan: Plan) -> Entry:
         algo = x.force_algo or plan.algo
-        return (IndiceData if algo is _NATIVE else ImplicitGemmIndiceData)(plan.window, plan.sizes, algo)
+        return (IndiceData if algo in _BY_PAIRS else ImplicitGemmIndiceData)(plan.window, plan.sizes, algo)
 
     def _missing_key(self, x: SparseConvTensor) -> ValueError:
         return ValueError(
@@ -199,22 +206,12 @@ class WindowedLayer(SparseModule):
             f"the input has the keys {list(x.indice_dict)}"
         )
 
-    def _check_inverse(self, x: SparseConvTensor, entry: Entry | None, plan: Plan) -> None:
-        if entry is None:
-            raise self._missing_key(x)
-        if entry._window.is_submanifold or entry._window.kernel != plan.window.kernel:
-            raise ValueError(
-                f"indice_key {self.indice_key!r} holds a rulebook for {entry._window}, but this inverse convolution "
-                f"needs a layer that is not submanifold, with kernel {self.kernel_size}"
-            )
-        self._check_sites(x, entry._output)
-
-    def _check_sites(self, x: SparseConvTensor, sites: SiteSet) -> None:
+    def _check_sites(self, backend: Backend, x: SparseConvTensor, sites: SiteSet) -> None:
         """A key is the caller's word that the coordinates are the same, so only their count and grid are compared."""
         rows = x._features.shape[0]
-        if x._coordinates.sites is not sites and len(x.indices) != rows:
+        if x._coordinates.sites is not sites and not backend.equal(x.indices.shape[0], rows):
             raise ValueError(f"features have {rows} rows but indices have {len(x.indices)}")
-        if rows != sites.rows or x._shape != sites.shape:
+        if x._shape != sites.shape or not backend.equal(rows, sites.rows):
             raise ValueError(
                 f"indice_key {self.indice_key!r} holds a rulebook for {sites.rows} rows in spatial_shape "
                 f"{sites.shape}, but the input has {rows} rows in {x._shape}"

@@ -1,14 +1,14 @@
-"""Keeps operations whose shapes depend on data out of graphs and traces."""
+"""Keeps what is not a declared operation out of graphs, traces and recordings."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
 
-from spconv.pytorch.core import _is_traced, _tracing_error, _tracing_state
+from spconv.pytorch._ops.backend import current, symbolic
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -19,13 +19,8 @@ def eager_only(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         # Unless a frame has a tensor or names `torch`, the compiler passes it over and traces the functions below.
-        if torch.compiler.is_dynamo_compiling() or _is_traced():
-            from spconv.pytorch._ops import symbolic
-
-            return symbolic.eagerly(partial(function, *args, **kwargs))
-        if _tracing_state():
-            raise _tracing_error()
-        return function(*args, **kwargs)
+        backend = symbolic() if torch.compiler.is_dynamo_compiling() else current()
+        return backend.undeclared(function, *args, **kwargs)
 
     # The compiler counts recompilations by code object, so each function needs its own.
     guarded.__code__ = guarded.__code__.replace(co_name=function.__name__)

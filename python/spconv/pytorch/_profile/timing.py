@@ -1,39 +1,27 @@
-"""Timing each layer where it runs.
-
-The layers know nothing of this, so it costs nothing until used: for the length of the block, their entry points are
-replaced by timed ones. Module hooks would not do, since a convolution that has one is no longer fused with its norm.
-"""
+"""The timing back end. Module hooks would not do, since a convolution that has one is no longer fused with its norm."""
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spconv._native import _C
-from spconv.pytorch import pool
+from spconv.pytorch._ops.backend import EAGER, Backend, thread
+from spconv.pytorch._ops.operations import Convolve, Densify, Operation
 from spconv.pytorch._profile.report import Report, Row
-from spconv.pytorch._replace import replaced
-from spconv.pytorch._toolbox import onto
-from spconv.pytorch._toolbox.unpool import _SparseAvgUnpool, _SparseMaxUnpool
+from spconv.pytorch._sparse.sites import SiteSet
+from spconv.pytorch._sparse.window import Window
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
-from spconv.pytorch.modules import ToDense
 
-_POOLS = (
-    *(pool._SparseMaxPool, pool._SparseAvgPool, pool._SparseSumPool),
-    *(pool.SparseGlobalMaxPool, pool.SparseGlobalAvgPool, pool.SparseGlobalSumPool),
-    *(_SparseMaxUnpool, _SparseAvgUnpool),
-)
-_UNUSED = "(started ahead, unused)"
-_in_use = threading.Lock()
+_Result = TypeVar("_Result")
 
 
 class _Span:
@@ -61,31 +49,59 @@ class _Span:
         return event
 
 
-class _Recorder:
-    """The timed entry points. Each takes the function that it stands in for, then that function's arguments."""
-
+class Timing(Backend):
     def __init__(self, model: nn.Module) -> None:
         self._names = {id(module): name or "(model)" for name, module in model.named_modules()}
         self._rows: dict[str, Row] = {}
         self._spans: list[_Span] = []
         self._layer: _Span | None = None  # of the layer that is running
-        self._convolutions: list[tuple[Any, ...]] = []  # that layer's native calls
-        self._started: dict[int, _Span] = {}  # by the id of a builder
-        self._unused = Row(_UNUSED, "")
+        self._convolutions: list[Convolve] = []  # that layer's
+        self._unused = Row("(started ahead, unused)", "")
 
-    def entry_points(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-        yield SparseConvolution, "_forward", self._run_conv
-        for layer_type in (*_POOLS, onto._SparseConvOnto):
-            yield layer_type, "forward", partial(self._run_layer, "conv_ms")
-        yield ToDense, "forward", partial(self._run_layer, "dense_ms")
-        yield SparseConvTensor, "dense", self._run_dense
-        yield onto, "_table", self._build
-        yield _C.Sites, "__init__", self._build
-        yield _C.Rulebook, "__init__", self._build
-        yield _C.RulebookBuilder, "__init__", self._start_ahead
-        yield _C.RulebookBuilder, "finish", self._finish_ahead
-        yield _C, "conv", self._note_convolution
-        yield _C, "conv_norm", self._note_convolution
+    def layer(self, layer: nn.Module | None, body: Callable[..., _Result], *args: Any) -> _Result:
+        out = self._time(layer, args[0], partial(body, self, *args))
+        if isinstance(layer, SparseConvolution) and (row := self._rows.get(self._names.get(id(layer), ""))):
+            _, _, norm, relu, residual = args
+            parts = ("+BN", norm is not None), ("+add", residual is not None), ("+ReLU", relu)
+            row.kind = type(layer).__name__ + "".join(name for name, is_present in parts if is_present)
+            row.kernels = row.kernels or {"torch.mm"}
+        return out
+
+    def undeclared(self, function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
+        call = partial(function, *args, **kwargs)
+        owner, x, *_ = *args, *kwargs.values(), None, None
+        return self._time(owner, x, call) if isinstance(owner, nn.Module) else call()
+
+    def run(self, operation: Operation) -> Tensor:
+        if self._layer is not None:
+            if isinstance(operation, Convolve):  # its kernel is asked for once the clock has stopped
+                self._convolutions.append(operation)
+            elif isinstance(operation, Densify):
+                self._layer.column = "dense_ms"
+        return operation.eager()
+
+    def build_sites(self, indices: Tensor, shape: list[int], batch_size: int) -> SiteSet:
+        return self.building(EAGER.build_sites, indices, shape, batch_size)
+
+    def start_rulebook(self, sites: SiteSet, window: Window) -> Callable[[], _C.Rulebook]:
+        """The search runs during an earlier layer, but belongs to the one that will finish it, if any does."""
+        if self._layer is None:
+            return EAGER.start_rulebook(sites, window)
+        with self._rulebook_span(self._layer, self._unused) as span:
+            finish = EAGER.start_rulebook(sites, window)
+
+        def finish_and_charge() -> _C.Rulebook:
+            if self._layer is not None:
+                span.row = self._layer.row
+            return self.building(finish)
+
+        return finish_and_charge
+
+    def building(self, build: Callable[..., _Result], *args: Any) -> _Result:
+        if self._layer is None:
+            return build(*args)
+        with self._rulebook_span(self._layer, self._layer.row):
+            return build(*args)
 
     def rows(self) -> list[Row]:
         """Waits for the spans, and adds each to its row, less the spans inside it."""
@@ -95,61 +111,26 @@ class _Recorder:
         self._unused.calls = sum(span.row is self._unused for span in self._spans)
         return [*self._rows.values(), *([self._unused] if self._unused.calls else [])]
 
-    def _row(self, name: str, kind: str) -> Row:
-        return self._rows.setdefault(name, Row(name, kind))
-
-    def _time(self, row: Row, column: str, x: SparseConvTensor, call: Callable[[], Any]) -> Any:
-        span = self._layer = _Span(row, column, x._features.device)
+    def _time(self, layer: nn.Module | None, x: Any, call: Callable[[], _Result]) -> _Result:
+        name, kind = ("dense()", "") if layer is None else (self._names.get(id(layer)), type(layer).__name__)
+        if self._layer is not None or name is None or not isinstance(x, SparseConvTensor):
+            return call()
+        row = self._rows.setdefault(name, Row(name, kind))
+        span = _Span(row, "conv_ms", x._features.device)
         try:
+            self._layer = span
             out = call()
         finally:
-            span.close()
-            self._spans.append(span)
             self._layer = None
             convolutions, self._convolutions = self._convolutions, []
+            span.close()
+            self._spans.append(span)
         row.calls += 1
         row.voxels_in += len(x._features)
         if isinstance(out, SparseConvTensor):
             row.voxels_out = (row.voxels_out or 0) + len(out._features)
-            for features, weight, rulebook, inverse, gather, tf32 in convolutions:
-                groups = features.shape[1] // weight.shape[-1]
-                row.kernels |= {_C.chosen_kernel(features, weight, rulebook, inverse, gather, tf32, groups)}
+        row.kernels |= {convolution.kernel() for convolution in convolutions}
         return out
-
-    def _run_layer(self, column: str, run: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        x = next(chain(args, kwargs.values()), None)
-        call = partial(run, layer, *args, **kwargs)
-        if id(layer) not in self._names or not isinstance(x, SparseConvTensor):
-            return call()
-        return self._time(self._row(self._names[id(layer)], type(layer).__name__), column, x, call)
-
-    def _run_conv(
-        self,
-        run: Callable[..., Any],
-        layer: SparseConvolution,
-        x: Any,
-        add_input: Any,
-        norm: Any,
-        relu: bool,
-        residual: Any = None,
-    ) -> Any:
-        if isinstance(layer, onto._SparseConvOnto):  # timed from its forward, which builds the table first
-            return run(layer, x, add_input, norm, relu, residual)
-        out = self._run_layer("conv_ms", run, layer, x, add_input, norm, relu, residual)
-        if (row := self._rows.get(self._names.get(id(layer), ""))) is not None:
-            row.kernels = row.kernels or {"torch.mm"}
-            fused = ("+BN", norm is not None), ("+add", residual is not None), ("+ReLU", relu)
-            row.kind = type(layer).__name__ + "".join(name for name, present in fused if present)
-        return out
-
-    def _run_dense(self, run: Callable[..., Any], x: SparseConvTensor, *args: Any, **kwargs: Any) -> Any:
-        call = partial(run, x, *args, **kwargs)
-        return call() if self._layer is not None else self._time(self._row("dense()", ""), "dense_ms", x, call)
-
-    def _note_convolution(self, run: Callable[..., Any], features: Any, weight: Any, bias: Any, *args: Any) -> Any:
-        if self._layer is not None:  # the kernel is asked for once the clock has stopped
-            self._convolutions.append((features, weight, *args[:4]))
-        return run(features, weight, bias, *args)
 
     @contextmanager
     def _rulebook_span(self, layer: _Span, row: Row) -> Iterator[_Span]:
@@ -160,27 +141,6 @@ class _Recorder:
             span.close()
             layer.inner.append(span)
             self._spans.append(span)
-
-    def _build(self, run: Callable[..., Any], *args: Any) -> Any:
-        if self._layer is None:
-            return run(*args)
-        with self._rulebook_span(self._layer, self._layer.row):
-            return run(*args)
-
-    def _start_ahead(self, run: Callable[..., None], builder: _C.RulebookBuilder, *args: Any) -> None:
-        """The search runs during an earlier layer, but belongs to the one that will finish it, if any does."""
-        self._started.pop(id(builder), None)  # that of a dead builder at the same address
-        if self._layer is None:
-            return run(builder, *args)
-        with self._rulebook_span(self._layer, self._unused) as span:
-            self._started[id(builder)] = span
-            return run(builder, *args)
-
-    def _finish_ahead(self, run: Callable[..., Any], builder: _C.RulebookBuilder) -> Any:
-        span = self._started.pop(id(builder), None)
-        if span is not None and self._layer is not None:
-            span.row = self._layer.row
-        return self._build(run, builder)
 
 
 def _synchronized_clock(model: nn.Module) -> float:
@@ -201,13 +161,13 @@ def profile(model: nn.Module) -> Iterator[Report]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"profile takes a torch.nn.Module, got {type(model).__name__}")
-    if not _in_use.acquire(blocking=False):
-        raise RuntimeError("another spconv.pytorch.profile block is open; only one can be at a time")
-    with ExitStack() as stack:
-        stack.callback(_in_use.release)
-        recorder, report = _Recorder(model), Report()
-        for entry_point in recorder.entry_points():
-            stack.enter_context(replaced(*entry_point))
-        start = _synchronized_clock(model)
+    if thread.backend is not EAGER:
+        raise RuntimeError("this thread is in a profile block or a capture already; only one can be open at a time")
+    timing, report = Timing(model), Report()
+    start = _synchronized_clock(model)
+    try:
+        thread.backend = timing
         yield report
-        report._fill((_synchronized_clock(model) - start) * 1e3, recorder.rows())
+    finally:
+        thread.backend = EAGER
+    report._fill((_synchronized_clock(model) - start) * 1e3, timing.rows())

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._sparse.pairs import pairs_of
-from spconv.pytorch._sparse.sites import SiteSet
-from spconv.pytorch._sparse.window import Window, _interned
-
-if TYPE_CHECKING:
-    from spconv.pytorch._ops.symbolic import Stored
+from spconv.pytorch._sparse.sites import Route, SiteSet
+from spconv.pytorch._sparse.window import Window
+from spconv.pytorch._torch_compat import version_of
 
 Sizes = tuple[list[int], ...]  # the layer's kernel_size, stride, padding, dilation and output_padding
 
@@ -24,7 +21,7 @@ class Entry:
     """What a layer stores under its `indice_key`. Its tensors are copies: editing them changes no later layer."""
 
     _input_recipe: tuple[Tensor, list[int], int] | None = None
-    _traced: Stored | None = None  # in an entry that a compiled graph stored
+    _traced: Route | None = None  # in an entry that a compiled graph stored
     _pooled: tuple[Tensor, int] | None = None  # in a max pool's entry: its input features, and their version then
 
     def __init__(self, window: Window, sizes: Sizes, algo: ConvAlgo) -> None:
@@ -32,31 +29,23 @@ class Entry:
         self._sizes = sizes
         self.algo = algo
 
-    # An eager layer assigns the next four. They are computed only in an entry that was pickled, moved to another device
-    # or stored by a compiled graph.
-
     @cached_property
-    def _window(self) -> Window:
-        assert self._traced is not None
-        return _interned(*self._traced.window)
-
-    @cached_property
-    def _input(self) -> SiteSet:
-        return SiteSet.of(*self.__dict__.pop("_input_recipe"))
-
-    @cached_property
-    def _output(self) -> SiteSet:
-        return self._input.rulebook(self._window)[1]
-
-    @cached_property
-    def _rulebook(self) -> _C.Rulebook:
-        output = self._output
-        return output.rulebook(self._window)[0] if self.is_subm else output.origin
+    def _route(self) -> Route:
+        """An eager layer assigns it. It is computed in an entry that was pickled, moved or stored by a graph."""
+        sites = SiteSet.of(*self._recipe())
+        rulebook, output = sites.rulebook(self._window)
+        return Route(self._window, sites, output, rulebook)
 
     def _recipe(self) -> tuple[Tensor, list[int], int]:
         if self._input_recipe is not None:
             return self._input_recipe
-        return self._input.native.indices(), self._input.shape, self._input.batch_size
+        sites = (self._traced or self._route).input
+        return sites.indices(), sites.shape, sites.batch_size
+
+    def _table(self, reverse: bool = False) -> Tensor:
+        route = self._route
+        route.input.check_readable("reading a rulebook")
+        return route.rulebook.reverse_table() if reverse else route.rulebook.table()
 
     def _keep_pooled(self, features: Tensor | None) -> None:
         """Max unpooling finds the winners from these, so that a pool which is never undone need not."""
@@ -65,14 +54,14 @@ class Entry:
         if features.is_inference():  # edits to it could not be seen
             self._pooled = features.clone(), 0
         else:
-            self._pooled = features.detach(), features._version
+            self._pooled = features.detach(), version_of(features)
 
     def _pooled_features(self) -> Tensor | None:
         """What the max pool took, if that is known and unchanged."""
         if self._pooled is None:
             return None
         features, version = self._pooled
-        return features if features.is_inference() or features._version == version else None
+        return features if features.is_inference() or version_of(features) == version else None
 
     def _to(self, device: torch.device) -> Entry:
         indices, shape, batch_size = self._recipe()
@@ -92,7 +81,7 @@ class Entry:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Entry:
         twin = type(self)(self._window, self._sizes, self.algo)
-        twin._input, twin._output, twin._rulebook = self._input, self._output, self._rulebook
+        twin._route = self._route
         pooled = self._pooled_features()
         twin._keep_pooled(None if pooled is None else pooled.clone())
         return twin
@@ -119,33 +108,33 @@ class Entry:
 
     @property
     def spatial_shape(self) -> list[int]:
-        return list(self._input.shape)
+        return list(self._route.input.shape)
 
     @property
     def out_spatial_shape(self) -> list[int]:
-        return list(self._output.shape)
+        return list(self._route.output.shape)
 
     @cached_property
     def indices(self) -> Tensor:
-        return self._input.native.indices()
+        return self._route.input.indices()
 
     @cached_property
     def out_indices(self) -> Tensor:
-        return self._output.native.indices()
+        return self._route.output.indices()
 
     @cached_property
     def pair_fwd(self) -> Tensor:
         """int32 [taps, output rows]: the input row, or -1."""
-        return self._rulebook.table()
+        return self._table()
 
     @cached_property
     def pair_bwd(self) -> Tensor:
         """int32 [taps, input rows]: the output row, or -1."""
-        return self._rulebook.reverse_table()
+        return self._table(reverse=True)
 
     @cached_property
     def _pairs(self) -> tuple[Tensor, Tensor]:
-        return pairs_of(self._rulebook.table(), self._input.rows)
+        return pairs_of(self._table(), self._route.input.rows)
 
     @property
     def indice_pairs(self) -> Tensor:

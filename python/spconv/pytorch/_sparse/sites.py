@@ -8,22 +8,37 @@ must be freed as soon as the last tensor that needs them is.
 from __future__ import annotations
 
 import weakref
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from spconv._native import _C
+from spconv.pytorch._sparse.checks import check_rows
 from spconv.pytorch._sparse.window import Window, window_of
+from spconv.pytorch._torch_compat import version_of
 
-_MAX_ROWS = 2**31 - 1024  # kMaxRows
+_Built = TypeVar("_Built")
 
 
-def check_rows(name: str, tensor: Tensor) -> None:
-    """The core refuses too many rows as well, but only after a strided tensor has been copied for it."""
-    if tensor.shape[0] > _MAX_ROWS:
-        raise ValueError(f"{name} have {tensor.shape[0]} rows; the limit is {_MAX_ROWS}")
+class Builder:
+    """Makes the native objects. A back end may time them, or give them a capacity."""
+
+    def build_sites(self, indices: Tensor, shape: list[int], batch_size: int) -> SiteSet:
+        return SiteSet.of(indices, shape, batch_size)
+
+    def building(self, build: Callable[..., _Built], *args: Any) -> _Built:
+        """Calls a function that makes a rulebook."""
+        return build(*args)
+
+    def start_rulebook(self, sites: SiteSet, window: Window) -> Callable[[], _C.Rulebook]:
+        """Queues the search for new sites, and returns what finishes the rulebook."""
+        return _C.RulebookBuilder(sites.native, window.native).finish
+
+
+_PLAIN = Builder()
 
 
 class Forecast:
@@ -59,6 +74,9 @@ class SiteSet:
     is_padded: ClassVar[bool] = False
     """True if `rows` is a capacity."""
 
+    is_traced: ClassVar[bool] = False
+    """True if a compiler's graph made these. They then have only `rows`, `shape`, `batch_size` and `indices`."""
+
     origin: _C.Rulebook
     """The rulebook that created these sites, if one did."""
 
@@ -70,7 +88,7 @@ class SiteSet:
         self._rulebooks: dict[Window, _C.Rulebook] = {}
         # Weak, or a network's input would keep the rulebooks of every level alive.
         self._children: dict[Window, weakref.ref[SiteSet]] = {}
-        self._started: dict[Window, _C.RulebookBuilder] = {}
+        self._started: dict[Window, Callable[[], _C.Rulebook]] = {}
         self._forecast: Forecast | None = None
 
     @staticmethod
@@ -78,44 +96,67 @@ class SiteSet:
         check_rows("indices", indices)
         return SiteSet(_C.Sites(indices, shape, batch_size), batch_size)
 
-    def rulebook(self, window: Window, forecast: Forecast | None = None) -> tuple[_C.Rulebook, SiteSet]:
+    def indices(self) -> Tensor:
+        """A fresh int32 copy."""
+        return self.native.indices()
+
+    def validate(self) -> None:
+        self.native.validate()
+
+    def check_readable(self, what: str) -> None:
+        """Raises if `what` would read padding rows."""
+
+    def rulebook(
+        self, window: Window, forecast: Forecast | None = None, builder: Builder = _PLAIN
+    ) -> tuple[_C.Rulebook, SiteSet]:
         """The window's rulebook on these sites, and its output sites."""
         if window.is_submanifold:
             rulebook = self._rulebooks.get(window)
             if rulebook is None:
                 if self._forecast is None and forecast is not None:
-                    self._look_ahead(forecast)
-                rulebook = self._rulebooks[window] = _C.Rulebook(self.native, window.native)
+                    self._look_ahead(forecast, builder)
+                rulebook = self._rulebooks[window] = builder.building(_C.Rulebook, self.native, window.native)
             return rulebook, self
 
         known = self._children.get(window)
         child = None if known is None else known()
         if child is None:
-            builder = self._started.pop(window, None)
-            rulebook = _C.Rulebook(self.native, window.native) if builder is None else builder.finish()
+            finish = self._started.pop(window, None)
+            rulebook = builder.building(_C.Rulebook, self.native, window.native) if finish is None else finish()
             child = SiteSet(rulebook.output_sites, self.batch_size)
             child.origin = rulebook
             self._children[window] = weakref.ref(child)
             if self._forecast is not None and self._forecast.window is None:
                 self._forecast.window = window
             if forecast is not None:
-                child._look_ahead(forecast)
+                child._look_ahead(forecast, builder)
         return child.origin, child
 
     def distinct(self) -> tuple[Tensor, Tensor]:
         """The first row on each site, as int64, and the indices of those rows; in ascending order of site."""
+        self.check_readable("pooling over whole samples, or merging sites,")
         rulebook = _C.Rulebook(self.native, window_of(len(self.shape), 1).native)  # no forecast should learn of it
         return rulebook.table()[0].long(), rulebook.output_sites.indices()
 
-    def _look_ahead(self, forecast: Forecast) -> None:
+    def _look_ahead(self, forecast: Forecast, builder: Builder) -> None:
         # The forecast is used up, and whichever layer does come next renews it.
         window, forecast.window = forecast.window, None
         self._forecast = forecast
         if window is not None:
             try:  # noqa: SIM105 (contextlib.suppress would cost a microsecond)
-                self._started[window] = _C.RulebookBuilder(self.native, window.native)
+                self._started[window] = builder.start_rulebook(self, window)
             except (ValueError, RuntimeError):
                 pass  # if that layer is reached, it raises this itself
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    """A rulebook, and what it joins."""
+
+    window: Window
+    input: SiteSet
+    output: SiteSet
+    rulebook: _C.Rulebook
 
 
 class Coordinates:
@@ -131,30 +172,30 @@ class Coordinates:
 
     def tensor(self) -> Tensor:
         if self.indices is None:
-            if is_dynamo_compiling():
-                from spconv.pytorch._ops import symbolic
-
-                return symbolic.indices_of(self)
-            assert self.sites is not None
-            indices = self.sites.native.indices()
-            self.version = indices._version
+            sites = self.sites
+            assert sites is not None
+            indices = sites.indices()
+            if sites.is_traced:
+                self.sites = None
+            else:
+                self.version = version_of(indices)
             self.indices = indices
         return self.indices
 
     def unedited_sites(self) -> SiteSet | None:
         """The snapshot, if there is one and the indices still equal it."""
         sites, indices = self.sites, self.indices
-        return sites if sites is None or indices is None or indices._version == self.version else None
+        return sites if sites is None or indices is None or version_of(indices) == self.version else None
 
-    def snapshot(self, shape: list[int], batch_size: int) -> tuple[Coordinates, SiteSet]:
+    def snapshot(self, shape: list[int], batch_size: int, builder: Builder) -> tuple[Coordinates, SiteSet]:
         """A new snapshot, and the coordinates that a layer's output on the same sites should carry."""
         indices = self.tensor()
-        sites = SiteSet.of(indices, shape, batch_size)
+        sites = builder.build_sites(indices, shape, batch_size)
         # Edits to an inference tensor cannot be seen, and outputs have int32 indices. Either way the output gets a copy
         # of its own, which later layers can trust.
         if indices.is_inference() or indices.dtype is not torch.int32:
             return Coordinates(None, sites), sites
-        self.sites, self.version = sites, indices._version
+        self.sites, self.version = sites, version_of(indices)
         return self, sites
 
     def clone(self) -> Coordinates:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from spconv._native import _C
 
 Size = int | Sequence[int]
 Axes = tuple[int, ...]
-Fields = tuple[int, Axes, Axes, Axes, Axes, Axes]  # the arguments of a Window
+
+SUBMANIFOLD, REGULAR, TRANSPOSED = _C.SUBMANIFOLD, _C.REGULAR, _C.TRANSPOSED
 
 
 def expand_nd(ndim: int, val: Size) -> list[int]:
@@ -26,43 +27,60 @@ def expand_nd(ndim: int, val: Size) -> list[int]:
     return sizes
 
 
-class Window:
-    """An immutable geometry. Made by `window_of`, so equal windows are one object."""
+def regular_size(size: int, kernel: int, stride: int, padding: int, dilation: int) -> int:
+    return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
 
-    __slots__ = ("dilation", "is_submanifold", "kernel", "kind", "native", "output_padding", "padding", "stride")
 
-    def __init__(self, kind: int, kernel: Axes, stride: Axes, padding: Axes, dilation: Axes, output_padding: Axes):
-        self.kind = kind
-        self.is_submanifold = kind == _C.SUBMANIFOLD
-        self.kernel = kernel
-        self.stride = stride
-        self.padding = padding
-        self.dilation = dilation
-        self.output_padding = output_padding
-        self.native = _C.Geometry(kind, kernel, stride, padding, dilation, output_padding)
+def transposed_size(size: int, kernel: int, stride: int, padding: int, output_padding: int) -> int:
+    """As in every spconv release, dilation does not enter it."""
+    return (size - 1) * stride - 2 * padding + kernel + output_padding
+
+
+class Window(NamedTuple):
+    """A geometry. It is a plain value, so that the compiler can trace the rules that compare two."""
+
+    kind: int
+    kernel: Axes
+    stride: Axes
+    padding: Axes
+    dilation: Axes
+    output_padding: Axes
 
     @property
-    def fields(self) -> Fields:
-        return self.kind, self.kernel, self.stride, self.padding, self.dilation, self.output_padding
+    def is_submanifold(self) -> bool:
+        return self.kind == SUBMANIFOLD
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _interned, self.fields
+    @property
+    def native(self) -> _C.Geometry:
+        return _geometry(self)
+
+    def output_shape(self, shape: list[int]) -> list[int]:
+        """For sizes that may be symbols. Unlike `native.output_shape`, it does not refuse an axis with no room."""
+        if self.kind == SUBMANIFOLD:
+            return shape[:]
+        axes = zip(shape, self.kernel, self.stride, self.padding, self.dilation, self.output_padding, strict=True)
+        if self.kind == TRANSPOSED:
+            return [max(1, transposed_size(size, k, s, p, extra)) for size, k, s, p, _, extra in axes]
+        return [max(1, regular_size(size, k, s, p, d)) for size, k, s, p, d, _ in axes]
 
     def __str__(self) -> str:
-        return describe(self.fields)
+        return describe(self)
 
 
-def describe(fields: Fields) -> str:
-    kind, kernel, stride, padding, dilation, _ = fields
-    if kind == _C.SUBMANIFOLD:
-        return f"submanifold kernel {list(kernel)}, dilation {list(dilation)}"
-    prefix = "transposed " if kind == _C.TRANSPOSED else ""
-    return f"{prefix}kernel {list(kernel)}, stride {list(stride)}, padding {list(padding)}, dilation {list(dilation)}"
+_interned = Window  # stored pickles call this
 
 
 @cache
-def _interned(kind: int, kernel: Axes, stride: Axes, padding: Axes, dilation: Axes, output_padding: Axes) -> Window:
-    return Window(kind, kernel, stride, padding, dilation, output_padding)
+def _geometry(window: Window) -> _C.Geometry:
+    return _C.Geometry(*window)
+
+
+def describe(window: Window) -> str:
+    kind, kernel, stride, padding, dilation, _ = window
+    if kind == SUBMANIFOLD:
+        return f"submanifold kernel {list(kernel)}, dilation {list(dilation)}"
+    prefix = "transposed " if kind == TRANSPOSED else ""
+    return f"{prefix}kernel {list(kernel)}, stride {list(stride)}, padding {list(padding)}, dilation {list(dilation)}"
 
 
 def window_of(
@@ -76,15 +94,21 @@ def window_of(
     transposed: bool = False,
 ) -> Window:
     sizes = (kernel, stride, padding, dilation, output_padding)
-    return _interned(*fields_of([expand_nd(ndim, size) for size in sizes], subm, transposed))
+    return window_from_sizes([expand_nd(ndim, size) for size in sizes], subm, transposed)
 
 
-def fields_of(sizes: Sequence[Sequence[int]], subm: bool, transposed: bool) -> Fields:
+def window_from_sizes(sizes: Sequence[Sequence[int]], subm: bool, transposed: bool) -> Window:
     """Sizes that the kind of window ignores are dropped, so that layers which differ only in them share rulebooks."""
     kernel, stride, padding, dilation, output_padding = (tuple(size) for size in sizes)
     zeros = (0,) * len(kernel)
     if subm:
-        return _C.SUBMANIFOLD, kernel, (1,) * len(kernel), zeros, dilation, zeros
+        return Window(SUBMANIFOLD, kernel, (1,) * len(kernel), zeros, dilation, zeros)
     if transposed:
-        return _C.TRANSPOSED, kernel, stride, padding, dilation, output_padding
-    return _C.REGULAR, kernel, stride, padding, dilation, zeros
+        return Window(TRANSPOSED, kernel, stride, padding, dilation, output_padding)
+    return Window(REGULAR, kernel, stride, padding, dilation, zeros)
+
+
+def one_tap(ndim: int) -> Window:
+    """The window in which each row reads only itself."""
+    ones, zeros = (1,) * ndim, (0,) * ndim
+    return Window(SUBMANIFOLD, ones, ones, zeros, ones, zeros)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch._ops.eager_only import eager_only
-from spconv.pytorch._sparse.sites import check_rows
+from spconv.pytorch._sparse.checks import check_indices, check_rows
 from spconv.pytorch._sparse.window import Size, expand_nd
 from spconv.pytorch._toolbox.reduce import check_reduction, reduce_rows
-from spconv.pytorch.core import SparseConvTensor, _check_indices
+from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.functional import _cells
 
 Lengths = float | Sequence[float]
@@ -228,7 +228,7 @@ def tensor_from_cells(
         batch_size: By default, one more than the highest sample that has a row.
         align: The origin and the shape are multiples of this, which should be a multiple of the network's total stride.
     """
-    _check_indices(indices)
+    check_indices(indices)
     cells = _points(indices[:, 1:], "the cells in indices")
     features = _features_of(cells, features)
     (first,), (last,) = _bounds(indices[:, :1], 32)

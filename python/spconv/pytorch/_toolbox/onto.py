@@ -10,13 +10,15 @@ from torch import Tensor
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._layers.windowed import Plan
+from spconv.pytorch._ops.backend import Backend, current
 from spconv.pytorch._ops.eager_only import eager_only
-from spconv.pytorch._sparse.sites import SiteSet
+from spconv.pytorch._sparse.checks import check_indices
+from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Size, Window
 from spconv.pytorch._toolbox.lookup import find_rows
 from spconv.pytorch._toolbox.reduce import take_rows
 from spconv.pytorch.conv import SparseConvolution
-from spconv.pytorch.core import SparseConvTensor, _check_indices
+from spconv.pytorch.core import SparseConvTensor
 
 
 def _table(sites: SiteSet, window: Window, outputs: Tensor) -> Tensor:
@@ -81,10 +83,10 @@ class _SparseConvOnto(SparseConvolution):
         # A table names an input row once for each tap, so rows on one site share a column and are copied afterwards.
         rows, indices = targets.distinct()
         has_duplicates = len(rows) != targets.rows
-        table = _table(sites, window, indices if has_duplicates else targets.native.indices())
+        table = current().building(_table, sites, window, indices if has_duplicates else targets.native.indices())
         routed = input.shadow_copy()
-        routed.__dict__["_given_route"] = out, _C.Rulebook.from_table(table, sites.rows)
-        out = self._forward(routed, None, None, False)
+        routed.__dict__["_given_route"] = out, Route(window, sites, targets, _C.Rulebook.from_table(table, sites.rows))
+        out = self._run(current(), routed, None, None, False, None)
         if has_duplicates:
             samples, *columns = targets.native.indices().long().t()
             distinct = SiteSet.of(indices, targets.shape, targets.batch_size)
@@ -96,7 +98,7 @@ class _SparseConvOnto(SparseConvolution):
             out = target.shadow_copy()
             out.indice_dict = target.indice_dict.copy()
         else:
-            _check_indices(target)
+            check_indices(target)
             out = x.replace_feature(torch.empty(len(target), 0, device=target.device))
             out.indices, out.spatial_shape, out.indice_dict = target, window.native.output_shape(x.spatial_shape), {}
         kinds = [(len(t.spatial_shape), t.batch_size, str(t.features.device)) for t in (x, out)]
@@ -107,8 +109,8 @@ class _SparseConvOnto(SparseConvolution):
     def _keeps_sites(self) -> bool:
         return False
 
-    def _route(self, x: SparseConvTensor, plan: Plan) -> tuple[SparseConvTensor, _C.Rulebook]:
-        route: tuple[SparseConvTensor, _C.Rulebook] = x.__dict__["_given_route"]
+    def _route(self, backend: Backend, x: SparseConvTensor, plan: Plan) -> tuple[SparseConvTensor, Route]:
+        route: tuple[SparseConvTensor, Route] = x.__dict__["_given_route"]
         return route
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch._ops.eager_only import eager_only
-from spconv.pytorch._sparse.sites import SiteSet, check_rows
+from spconv.pytorch._sparse.checks import check_rows
+from spconv.pytorch._sparse.sites import SiteSet
 from spconv.pytorch._sparse.window import Size, expand_nd
 from spconv.pytorch._toolbox.lookup import find_rows
 from spconv.pytorch._toolbox.reduce import check_reduction, reduce_rows, sum_rows

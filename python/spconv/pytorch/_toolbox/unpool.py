@@ -9,6 +9,7 @@ import torch
 
 from spconv._native import _C
 from spconv.pytorch._layers.windowed import WindowedLayer
+from spconv.pytorch._ops.backend import current
 from spconv.pytorch._ops.eager_only import eager_only
 from spconv.pytorch._sparse.window import Size
 from spconv.pytorch._toolbox.lookup import pairs_by_window
@@ -34,7 +35,8 @@ class _SparseAvgUnpool(_Unpool):
 
     @eager_only
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        out, rulebook = self._route(input, self._plan_for(input))
+        out, route = self._route(current(), input, self._plan_for(input))
+        rulebook = route.rulebook
         reverse = _C.Rulebook.from_table(rulebook.reverse_table(), rulebook.output_rows)
         out._features = _C.avg_pool(input._features, reverse)
         return out
@@ -49,7 +51,8 @@ class _SparseMaxUnpool(_Unpool):
     @eager_only
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         _check_features(type(self).__name__, input)
-        out, rulebook = self._route(input, self._plan_for(input))
+        out, route = self._route(current(), input, self._plan_for(input))
+        rulebook = route.rulebook
         features, pooled = input._features, input.indice_dict[self.indice_key]._pooled_features()
         if pooled is None:
             raise ValueError(

@@ -1,0 +1,205 @@
+"""From the calls that a model makes to the nodes of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from spconv.pytorch._deploy import graph
+from spconv.pytorch._deploy.aten import Call, storage_of, tensors_in
+from spconv.pytorch._deploy.graph import Graph, Node, Step
+from spconv.pytorch._ops import operations
+from spconv.pytorch._sparse.sites import Route, SiteSet
+from spconv.pytorch._sparse.window import one_tap
+
+_MOVED = "a sparse tensor on indices that the model has changed"
+_Lowered = Node | tuple[Step, list[Node]]  # a value that exists already, or a new step and its inputs
+
+
+class _Unknown(Exception):
+    """What no step stands for."""
+
+
+class Lowering:
+    """Follows values by their storage. Only a view of a whole array keeps its value; any other makes it opaque.
+
+    A tensor that has no node is a constant: a weight, or something made from weights alone.
+    """
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._held: dict[StorageWeakRef, Node] = {}
+
+    def add_input(self, step: graph.Input, features: Tensor, sites: SiteSet) -> None:
+        self._add(graph.Opaque("a second Voxelize") if self._nodes else step, [], features, sites)
+
+    def add_indices(self, indices: Tensor, sites: SiteSet) -> None:
+        self._add(graph.Indices(), [], indices, sites)
+
+    def add_operation(self, operation: operations.Operation, result: Tensor, place: Callable[[], str]) -> None:
+        self._lower(lambda: self._operation(operation, result), operation, [result], operation.target, place)
+
+    def add_call(self, call: Call, result: Any, place: Callable[[], str]) -> None:
+        results = [*tensors_in(result), *call.written()]
+        if torch.Tag.nondeterministic_seeded in call.operator.tags:  # it is no constant, whatever it reads
+            self._add_opaque(str(call.operator), call.arguments, results, place())
+        elif results:
+            self._lower(lambda: self._call(call, results[0]), call.arguments, results, None, place)
+
+    def finish(self, outputs: Mapping[str, tuple[Tensor, SiteSet | None]]) -> Graph:
+        if not self._nodes or not isinstance(self._nodes[0].step, graph.Input):
+            raise ValueError("a model that never voxelizes its points cannot be exported")
+        nodes = {name: self._output(*output) for name, output in outputs.items()}
+        return Graph(self._nodes, nodes)
+
+    def _add(self, step: Step, inputs: list[Node], result: Tensor, sites: SiteSet | None) -> Node:
+        node = self._held[storage_of(result)] = Node(step, inputs, sites, result.dtype, tuple(result.shape))
+        self._nodes.append(node)
+        return node
+
+    def _add_opaque(self, what: str, arguments: Any, results: Iterable[Tensor], place: str = "") -> list[Node]:
+        inputs = self._nodes_in(arguments)
+        return [self._add(graph.Opaque(what, place), inputs, result, None) for result in results]
+
+    def _nodes_in(self, arguments: Any) -> list[Node]:
+        return [node for tensor in tensors_in(arguments) if (node := self._held.get(storage_of(tensor))) is not None]
+
+    def _lower(
+        self,
+        lower: Callable[[], _Lowered],
+        arguments: Any,
+        results: list[Tensor],
+        sites: SiteSet | None,
+        place: Callable[[], str],
+    ) -> None:
+        if not self._nodes_in(arguments):
+            return  # work on weights, whose results the steps take as they are
+        try:
+            lowered = lower()
+        except _Unknown as unknown:
+            self._add_opaque(str(unknown), arguments, results, place())
+            return
+        if isinstance(lowered, Node):
+            self._held[storage_of(results[0])] = lowered
+            return
+        step, inputs = lowered
+        self._add(step, inputs, results[0], None if isinstance(step, graph.Dense) else sites or inputs[0].sites)
+        self._add_opaque("a norm's statistics", arguments, [t for t in results[1:] if storage_of(t) not in self._held])
+
+    def _output(self, values: Tensor, sites: SiteSet | None) -> Node:
+        node = self._held.get(storage_of(values))
+        if node is None or isinstance(node.step, graph.Indices):
+            return self._add_opaque("a result that is not made from the input's features", (), [values])[0]
+        if isinstance(node.step, graph.Dense):  # it may be a view
+            return self._add(replace(node.step, shape=list(values.shape)), node.inputs, values, None)
+        if sites is not node.sites:
+            self._nodes.append(Node(graph.Opaque(_MOVED), [node], None, node.dtype, node.shape))
+            return self._nodes[-1]
+        return node
+
+    def _sparse(self, tensor: Tensor, taker: Any, sites: SiteSet | None = None) -> Node:
+        node = self._held.get(storage_of(tensor))
+        if node is None or node.sites is None or isinstance(node.step, graph.Indices):
+            raise _Unknown(f"{taker} on {'indices' if node and node.sites else 'a dense tensor'}")
+        if sites is not None and sites is not node.sites:
+            raise _Unknown(_MOVED)
+        return node
+
+    def _constant(self, value: Tensor | None) -> Any:
+        """A copy, since the model may yet overwrite it."""
+        if self._nodes_in(value):
+            raise _Unknown("a weight or a bias that is made from the input")
+        return None if value is None else value.detach().clone()
+
+    def _norm(self, scale: Any, shift: Any, mean: Any, variance: Any, epsilon: float) -> graph.Epilogue:
+        if variance is None:
+            return graph.Epilogue()
+        mean, variance, scale, shift = map(self._constant, (mean, variance, scale, shift))
+        return graph.Epilogue(None, mean, variance, scale, shift, float(epsilon))
+
+    def _epilogue(self, e: operations.Epilogue | None, sites: SiteSet | None) -> graph.Epilogue:
+        if e is None:
+            return graph.Epilogue()
+        residual = None if e.residual is None else self._sparse(e.residual, "a residual", sites)
+        return replace(
+            self._norm(e.scale, e.shift, e.mean, e.variance, e.epsilon), residual=residual, relu=bool(e.relu)
+        )
+
+    def _product(self, x: Node, route: Route, weight: Tensor, epilogue: graph.Epilogue) -> graph.Convolution:
+        weight = self._constant(weight.reshape(len(weight), -1, weight.shape[-1]))
+        return graph.Convolution(route, len(weight), x.shape[1] // weight.shape[2], weight, epilogue=epilogue)
+
+    def _operation(self, operation: operations.Operation, result: Tensor) -> _Lowered:
+        name = type(operation).__name__
+        x = self._sparse(operation.features, name, operation.source)
+        match operation:
+            case operations.Convolve():
+                epilogue = self._epilogue(operation.epilogue, operation.target)
+                if epilogue.residual is not None and epilogue.residual.shape != result.shape:
+                    raise _Unknown("a residual that broadcasts")
+                epilogue.bias = self._constant(operation.bias)
+                step = self._product(x, operation.route, operation.weight_by_tap(), epilogue)
+                return replace(step, inverse=bool(operation.inverse), allow_tf32=bool(operation.allow_tf32)), [x]
+            case operations.Normalize():
+                return self._epilogue(operation.epilogue, None), [x]
+            case operations.Pool():
+                floor_at_zero = isinstance(operation, operations.MaxPool) and bool(operation.floor_at_zero)
+                return graph.Pool(operation.step, operation.route, floor_at_zero), [x]
+            case operations.Densify():
+                return graph.Dense(not operation.channels_first, list(result.shape)), [x]
+        raise _Unknown(name)
+
+    def _call(self, call: Call, result: Tensor) -> _Lowered:
+        operator, name, arguments = call.operator, call.name, call.arguments
+        if operator.namespace != "aten" or "out" in arguments:
+            raise _Unknown(operator)
+        if name in ("alias", "clone", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"):
+            x = arguments["self"]
+            node = self._held[storage_of(x)]
+            keeps_order = result.is_contiguous() and result.dtype is x.dtype
+            if keeps_order and (node.sites is None or result.shape == node.shape):
+                return node
+        elif name == "relu":
+            return graph.Epilogue(relu=True), [self._sparse(arguments["self"], operator)]
+        elif name == "add" and arguments["alpha"] == 1:
+            return self._sum(operator, arguments["self"], arguments["other"], result)
+        elif name == "cat":
+            first = self._sparse(arguments["tensors"][0], operator)
+            return graph.Concatenate(), [self._sparse(part, operator, first.sites) for part in arguments["tensors"]]
+        elif name in ("mm", "addmm") and arguments.get("alpha", 1) == arguments.get("beta", 1) == 1:
+            features, bias = (arguments["self"], None) if name == "mm" else (arguments["mat1"], arguments["self"])
+            node = self._sparse(features, operator)
+            assert node.sites is not None
+            route = Route(one_tap(len(node.sites.shape)), node.sites, node.sites, None)  # type: ignore[arg-type]
+            epilogue = graph.Epilogue(self._by_channel(bias, result))
+            return self._product(node, route, arguments["mat2"].t(), epilogue), [node]
+        elif name.endswith(("batch_norm", "batch_norm_legit", "batch_norm_legit_no_training")):
+            keys = "weight", "bias", "running_mean", "running_var", "eps" if "eps" in arguments else "epsilon"
+            node = self._sparse(arguments["input"], operator)
+            return self._norm(*(arguments[key] for key in keys)), [node]
+        raise _Unknown(operator)
+
+    def _sum(self, operator: Any, a: Any, b: Any, result: Tensor) -> _Lowered:
+        if not self._nodes_in(a):
+            a, b = b, a
+        x = self._sparse(a, operator)
+        if a.shape != result.shape or (self._nodes_in(b) and b.shape != result.shape):
+            raise _Unknown(f"{operator} that broadcasts features")
+        if self._nodes_in(b):
+            return graph.Epilogue(residual=self._sparse(b, operator, x.sites)), [x]
+        return graph.Epilogue(self._by_channel(b, result)), [x]
+
+    def _by_channel(self, value: Any, result: Tensor) -> Tensor | None:
+        if value is None:
+            return None
+        vector: Tensor = (
+            self._constant(value)
+            if isinstance(value, Tensor)
+            else torch.tensor(value, dtype=torch.float32, device="cpu")
+        )
+        return vector.flatten().expand(result.shape[1])

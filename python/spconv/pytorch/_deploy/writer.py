@@ -1,0 +1,163 @@
+"""A graph as a network file, for `spconv::Network`. docs/format.md defines the file, and its reader's limits."""
+
+from __future__ import annotations
+
+import json
+import math
+import tempfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from spconv.pytorch._deploy.graph import Epilogue, Graph, Indices, Input, Node, Opaque
+from spconv.pytorch._deploy.padding import POINTS
+from spconv.pytorch._sparse.checks import MAX_ROWS
+from spconv.pytorch._sparse.sites import Route
+from spconv.pytorch._sparse.window import REGULAR, SUBMANIFOLD, TRANSPOSED
+
+_VERSION_1_STEPS = {"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense"}
+_DTYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}
+_KINDS = {SUBMANIFOLD: "submanifold", REGULAR: "regular", TRANSPOSED: "transposed"}
+_MAX_CHANNELS, _MAX_BATCH_SIZE, _MAX_BYTES = 2**15, 2**16, 2**40
+
+
+def check(graph: Graph) -> None:
+    """Raises for the first node that a file cannot hold. Folding keeps a graph that passes writable."""
+    dtype = graph.nodes[0].dtype
+    if dtype not in _DTYPES:
+        raise TypeError(f"an exported network has fp16, bf16 or fp32 features, not {dtype}")
+    for node in graph.nodes:
+        step = node.step
+        if isinstance(step, Opaque):
+            raise ValueError(
+                f"{step.place}{step.what} cannot be exported. A file holds sparse convolutions, linear layers, batch "
+                "norm, ReLU, addition, concatenation of channels, max, average and sum pooling, and a final dense()"
+            )
+        if node.dtype is not dtype and not isinstance(step, Indices):
+            raise TypeError(
+                f"a step turns {dtype} features into {node.dtype}, but an exported network has one dtype. Convert the "
+                "whole model, as half() does, and leave autocast off"
+            )
+
+
+def _require(what: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise ValueError(f"{what} is {value:,}, but in a network file it must be from {low:,} to {high:,}")
+
+
+def _check_limits(node: Node) -> None:
+    _require("the number of bytes in a value", math.prod(node.shape) * node.dtype.itemsize, 0, _MAX_BYTES)
+    if node.sites is not None:
+        _require("a capacity", node.sites.rows, 1, MAX_ROWS)
+        _require("the batch size", node.sites.batch_size, 1, _MAX_BATCH_SIZE)
+        _require("a number of channels", node.shape[1], 1, _MAX_CHANNELS)
+    if node.epilogue is not None and node.epilogue.epsilon is not None:
+        largest = torch.finfo(torch.float32).max
+        _require("a norm's eps", node.epilogue.epsilon, -largest, largest)
+    step: Any = node.step
+    if getattr(step, "inverse", False) and step.rulebook.window.is_submanifold:
+        raise ValueError("the inverse of a submanifold layer cannot be exported")
+
+
+def _describe_input(node: Node) -> dict[str, Any]:
+    step, sites = node.step, node.sites
+    assert isinstance(step, Input) and sites is not None
+    network: dict[str, Any] = {"dtype": _DTYPES[node.dtype]}
+    network["input"] = {
+        "name": _name_of(sites),
+        "capacity": sites.rows,
+        "batch_size": sites.batch_size,
+        "shape": sites.shape,
+        "channels": node.shape[1],
+    }
+    if (layer := step.voxelizer) is not None and (points := step.points) is not None:
+        if points.dtype is not torch.float32:
+            raise TypeError(f"an exported network takes fp32 points, not {points.dtype}")
+        _require("max_num_points_per_voxel", layer.max_num_points_per_voxel or 0, 0, MAX_ROWS)
+        ndim = len(layer.vsize_xyz)
+        network["voxelizer"] = {
+            "name": POINTS,
+            "capacity": len(points),
+            "voxel_size": layer.vsize_xyz,
+            "low": layer.coors_range_xyz[:ndim],
+            "high": layer.coors_range_xyz[ndim:],
+            "points_per_voxel": layer.max_num_points_per_voxel or 0,
+        }
+    return network
+
+
+def _name_of(sites: Any) -> str:
+    name: str = sites.name
+    return name
+
+
+def _describe_rulebook(route: Route) -> dict[str, Any]:
+    rulebook = {"sites": _name_of(route.input), **route.window._asdict(), "kind": _KINDS[route.window.kind]}
+    if route.window.is_submanifold:
+        return rulebook
+    return {**rulebook, "name": _name_of(route.output), "capacity": route.output.rows}
+
+
+def _keys_of(step: Any) -> Iterator[tuple[str, Any]]:
+    for field in fields(step):
+        value = getattr(step, field.name)
+        if isinstance(value, Epilogue):
+            yield from _keys_of(value)
+        elif value is not None and value is not False:
+            yield field.name, value
+
+
+def describe(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The structure and the tensors of a graph that has passed `check`."""
+    for node in graph.nodes:
+        _check_limits(node)
+    network = _describe_input(graph.nodes[0])
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    rulebooks: list[dict[str, Any]] = []
+    tensors: dict[str, Tensor] = {}
+
+    def reference(node: Node, key: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            name = f"{positions[node]}.{key}"
+            tensors[name] = value.to("cpu", node.dtype if key == "weight" else torch.float32, copy=True).contiguous()
+            return name
+        if isinstance(value, Route):
+            if (rulebook := _describe_rulebook(value)) not in rulebooks:
+                rulebooks.append(rulebook)
+            return rulebooks.index(rulebook)
+        return positions[value] if isinstance(value, Node) else value
+
+    network["steps"] = [
+        {"op": node.step.op, "inputs": [positions[x] for x in node.inputs]}  # type: ignore[union-attr]
+        | {key: reference(node, key, value) for key, value in _keys_of(node.step)}
+        for node in graph.nodes[1:]
+    ]
+    network["rulebooks"] = rulebooks
+    network["outputs"] = [{"name": name, "value": positions[node]} for name, node in graph.outputs.items()]
+    return network, tensors
+
+
+def write(path: Path, network: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """In the lowest version that has every step, so that as many releases as possible read it."""
+    version = 1 if all(step["op"] in _VERSION_1_STEPS for step in network["steps"]) else 2
+    # Not escaped: the reader refuses a lone surrogate in a name, and so does encoding it.
+    structure = json.dumps(network, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
+    checksum = zlib.crc32(structure.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    data = save(tensors, {"spconv_version": str(version), "network": structure, "crc32": str(checksum)})
+
+    # safetensors orders the metadata at random.
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(data[8:end]), separators=(",", ":"), sort_keys=True).encode()
+    header += b" " * (-len(header) % 8)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # so that a failure leaves the old file whole
+        draft = Path(folder, path.name)
+        draft.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+        draft.replace(path)

@@ -1,0 +1,48 @@
+"""The one rule for what a convolution's kernel may also do: `SparseSequential`, `fuse` and `export` all ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any
+
+from torch import nn
+
+from spconv.pytorch._torch_compat import has_global_hooks, is_plain
+
+_NORM_FORWARD, _RELU_FORWARD, _MODULE_CALL = nn.BatchNorm1d.forward, nn.ReLU.forward, nn.Module.__call__
+
+
+class Part(IntEnum):
+    """The parts of an epilogue, in the order in which a kernel applies them."""
+
+    BIAS = 0
+    NORM = 1
+    ADD = 2
+    RELU = 3
+
+
+def may_follow(held: Iterable[Part], new: Iterable[Part]) -> bool:
+    """An epilogue applies each part at most once, in order."""
+    return max(held, default=-1) < min(new)
+
+
+def calls_may_be_skipped() -> bool:
+    """False if something watches every module, or has replaced the code of those that are folded."""
+    return not has_global_hooks() and nn.BatchNorm1d.forward is _NORM_FORWARD and nn.ReLU.forward is _RELU_FORWARD
+
+
+def takes_epilogue(module: Any) -> bool:
+    """True for a convolution whose call does just what its `_forward` does. Hooks are for `is_plain` to find."""
+    kind = type(module)
+    return kind.forward is getattr(kind, "_fusable_forward", None) and kind.__call__ is _MODULE_CALL
+
+
+def epilogue_at(modules: list[Any], at: int) -> tuple[nn.BatchNorm1d | None, bool, int]:
+    """The norm and the ReLU that start at this position, and the position after them. The list ends in None."""
+    norm, relu = None, False
+    if type(modules[at]) is nn.BatchNorm1d and is_plain(modules[at]):
+        norm, at = modules[at], at + 1
+    if type(modules[at]) is nn.ReLU and is_plain(modules[at]):
+        relu, at = True, at + 1
+    return norm, relu, at

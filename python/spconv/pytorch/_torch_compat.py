@@ -1,0 +1,112 @@
+"""Every private PyTorch name that the package uses, so that a new release has one file to be checked against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+
+__all__ = ["BatchNormBase", "TorchDispatchMode", "pytree", "without_dispatch_modes"]
+
+# Tracers
+
+is_jit_tracing = torch._C._get_tracing_state
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+check, check_value = torch._check, torch._check_value
+
+
+def has_fake_tensors() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_in_make_fx() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def sizes_may_depend_on_data() -> bool:
+    mode = torch._guards.detect_fake_mode()
+    return mode is not None and mode.shape_env is not None and mode.shape_env.allow_dynamic_output_shape_ops
+
+
+# Operators
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def call_composite_kernel(operator: Any, *arguments: Any) -> Any:
+    return operator._op_dk(_COMPOSITE, *arguments)
+
+
+def trace_through(operator: Any, kernel: Callable[..., Any]) -> None:
+    """Gives a composite operator a Python kernel, unless it has one. Only tracing reads those."""
+    if _COMPOSITE not in operator.py_kernels:
+        operator.py_impl(_COMPOSITE)(kernel)
+
+
+# Tensors
+
+
+def version_of(tensor: Tensor) -> int:
+    """The count of its edits in place."""
+    return tensor._version
+
+
+# Modules. The dicts are the module's own, and reading them is quicker than its attribute lookup.
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, with None and with repeats."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def is_plain(module: nn.Module) -> bool:
+    """True if calling the module would do nothing but run its class's `forward`, global hooks aside."""
+    state = module.__dict__
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or "_compiled_call_impl" in state
+    )
+
+
+def state_to_pickle(module: nn.Module) -> dict[str, Any]:
+    """What `Module.__getstate__` gives."""
+    state = module.__dict__.copy()
+    state.pop("_compiled_call_impl", None)
+    return state
+
+
+def call_before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
+    """The hook gets the module, the state dict, the prefix and more."""
+    module._register_load_state_dict_pre_hook(hook, with_module=True)
