@@ -27,7 +27,7 @@ if(SPCONV_CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${SPCONV_CCACHE} CACHE STRING "")
 endif()
 
-file(GLOB host_sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS src/*.cpp src/cpu/*.cpp)
 file(GLOB portable_sources CONFIGURE_DEPENDS src/portable/*.cpp)
 add_library(spconv STATIC ${host_sources} ${portable_sources})
 add_library(spconv::spconv ALIAS spconv)

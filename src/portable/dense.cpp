@@ -3,7 +3,7 @@
 
 #include "bytes.h"
 #include "portable/for_each.h"
-#include "portable/scalar.h"
+#include "portable/packs.h"
 #include "portable/site_index.h"
 #include "require.h"
 
@@ -120,14 +120,6 @@ struct ReadRows {
     *reinterpret_cast<Pack<T, kChannels>*>(features + row * channels + channel) = pack;
   }
 };
-
-// Calls body(n) with the length of the widest pack of T, as a constant, if it divides `count`, and otherwise with 1.
-template <class T, class Body>
-void with_pack(int64_t count, Body&& body) {
-  constexpr int kWidest = sizeof(T) == 1 ? 8 : 16 / sizeof(T);
-  if (count % kWidest == 0) return body(std::integral_constant<int, kWidest>{});
-  body(std::integral_constant<int, 1>{});
-}
 
 // Calls body(element, pack length) with an unsigned type of the element's size.
 template <class Body>
