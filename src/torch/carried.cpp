@@ -122,7 +122,7 @@ std::shared_ptr<const Rulebook> rulebook_of(const at::Tensor& table, const at::T
                         table.dim() == 2 && table.size(0) >= 1 && table.size(0) <= kMaxTaps &&
                         table.size(1) == Table::pitch_for(output_rows),
                     "a table of ", table.sizes(), " cannot lead from ", input_rows, " rows to ", output_rows);
-  const bool is_submanifold = !submanifold_kernel.empty();
+  const bool is_submanifold = !submanifold_kernel.empty() && submanifold_kernel[0] != 0;
   TORCH_CHECK_VALUE(
       !is_submanifold || (c10::multiply_integers(submanifold_kernel) == table.size(0) && input_rows == output_rows &&
                           (first_row.numel() == 0 || first_row.numel() == output_rows)),

@@ -23,7 +23,8 @@ std::shared_ptr<const Rulebook> build_rulebook(const at::Tensor& indices, Grid g
 at::Tensor table_of(std::shared_ptr<const Rulebook> rulebook);  // int32 [taps, pitch], never to be edited
 at::Tensor first_row_of(const Rulebook& rulebook);              // empty without submanifold duplicates
 
-// From what those two gave, and valid while they live. The kernel is empty unless the rulebook is submanifold.
+// From what those two gave, and valid while they live. Unless the rulebook is submanifold, the kernel is
+// empty or {0}.
 std::shared_ptr<const Rulebook> rulebook_of(const at::Tensor& table, const at::Tensor& first_row, int64_t input_rows,
                                             int64_t output_rows, at::IntArrayRef submanifold_kernel);
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
@@ -33,6 +35,53 @@ def is_in_make_fx() -> bool:
 def sizes_may_depend_on_data() -> bool:
     mode = torch._guards.detect_fake_mode()
     return mode is not None and mode.shape_env is not None and mode.shape_env.allow_dynamic_output_shape_ops
+
+
+def _traced_frame() -> Any:
+    """For functions that the compiler runs while it traces: the frame that called them."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+
+
+def is_tracing_add_in_place(function: str) -> bool:
+    """Whether `+=` called the function of this name that is being traced."""
+    frame = _traced_frame()
+    while frame.f_code.co_name != function:
+        frame = frame.parent
+    instruction = frame.parent.current_instruction
+    return bool(instruction.opname == "INPLACE_ADD" or (instruction.opname, instruction.arg) == ("BINARY_OP", 13))
+
+
+def value_from_held_arrays(local: str) -> Any:
+    """The value of a variable that is being traced, if it is made from NumPy arrays that modules or globals hold.
+
+    The compiler takes those for tensors. This makes them constants: it compiles again if they change. Otherwise None.
+    """
+    frame = _traced_frame()
+    variable = frame.symbolic_locals[local].realize()
+    if variable.is_python_constant():
+        return None
+    node = variable.as_proxy().node
+    waiting, seen, sources = [node], set(), []
+    while waiting:
+        if (earlier := waiting.pop()) not in seen:
+            seen.add(earlier)
+            waiting += earlier.all_input_nodes
+            if earlier.op in ("placeholder", "get_attr"):
+                sources.append(getattr(earlier.meta.get("grapharg"), "source", None))
+    origins = torch._guards.GuardSource
+    held = (origins.GLOBAL, origins.LOCAL_UNSPECIALIZED_NN_MODULE, origins.GLOBAL_UNSPECIALIZED_NN_MODULE)
+    if not all(isinstance(s, torch._dynamo.source.NumpyTensorSource) and s.guard_source in held for s in sources):
+        return None
+
+    def equals_its_present_value(builder: Any, guard: Any) -> None:
+        present = builder.get(guard).copy()
+        builder.get_guard_manager(guard).add_lambda_guard(
+            partial(np.array_equal, present), [f"{guard.name} == {present}"], guard.user_stack
+        )
+
+    for source in sources:
+        torch._dynamo.guards.install_guard(source.base.make_guard(equals_its_present_value))
+    return torch._dynamo.utils.get_real_value(node, frame.output.current_tracer)
 
 
 # Operators

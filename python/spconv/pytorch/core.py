@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 __all__ = ["ConvAlgo", "ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
 
 
+_ADDITIONS = (Tensor.add, Tensor.add_, operator.add, operator.iadd)
+
+
 def _check_sparse(taker: str, *values: object) -> None:
     for value in values:
         if not isinstance(value, SparseConvTensor):
@@ -42,6 +45,8 @@ def _check_features(taker: str, *values: SparseConvTensor) -> None:
 
 
 def _integers(values: Iterable[Any]) -> list[int]:
+    if is_dynamo_compiling() and not isinstance(values, Tensor):
+        return [symbolic().size(v) for v in values]
     return [int(v) for v in (values.tolist() if isinstance(values, Tensor) else values)]
 
 
@@ -69,7 +74,7 @@ class _TracedProperty(property):
 
     def __init__(self, plain: property, field: str | None = None) -> None:
         """Python reads through a subclass of `property` more slowly, unless the getter is native."""
-        super().__init__(plain.fget if field is None else attrgetter(field), plain.fset)
+        super().__init__(plain.fget if field is None else operator.attrgetter(field), plain.fset)
         vars(self).update(fget=plain.fget, getter=plain.getter, setter=plain.setter)  # for the compiler and subclasses
 
     def __set__(self, owner: Any, value: Any) -> None:
@@ -256,6 +261,16 @@ class SparseConvTensor:
         # Not in place: other sparse tensors, and autograd, may hold the same features.
         self._features = self._features + self._addend(other)
         return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        """torch.compile traces an operator between a tensor and another object only if that object has this method."""
+        if is_dynamo_compiling() and func in _ADDITIONS and len(args) == 2 and not kwargs:
+            first, second = args
+            if isinstance(first, SparseConvTensor):
+                return symbolic().add_plain(first, second)
+            return second.__add__(first) if func is Tensor.add_ else symbolic().add_plain(second, first)
+        return NotImplemented
 
     def __copy__(self) -> Self:
         return self.shadow_copy()

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -402,3 +403,57 @@ def test_what_cannot_be_traced_is_refused_with_fullgraph(network):
 def test_import_does_not_load_the_compiler():
     code = "import sys, spconv.pytorch; sys.exit('torch._dynamo' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def add_in_place(x, t):
+    alias = x
+    x += t
+    return alias
+
+
+def add_onto_a_tensor(x, t):
+    t += x
+    return t
+
+
+@needs_tracing
+@pytest.mark.parametrize("add", [lambda x, t: x + t, lambda x, t: t + x, add_in_place, add_onto_a_tensor])
+def test_a_plain_tensor_is_added_as_in_eager_mode(add, device):
+    x, t = sparse(random_sites(device=device)), torch.randn(4, device=device)
+    twin = x.clone()
+    assert_same(whole(add)(x, t), add(twin, t))
+    assert_same(x, twin)
+
+
+class Detector(nn.Module):
+    def __init__(self, shape_of):
+        super().__init__()
+        self.grid, self.shape_of = np.array([8, 7, 6]), shape_of
+        self.conv, self.neck = sp.SparseConv3d(4, 2, 3, 2, 1), nn.Conv2d(8, 3, 1)
+
+    def forward(self, features, indices):
+        x = sp.SparseConvTensor(features, indices, self.shape_of(self.grid), 2)
+        return self.neck(self.conv(x).dense().flatten(1, 2))
+
+
+@needs_tracing
+@pytest.mark.parametrize("shape_of", [lambda g: g[::-1] + np.array([1, 0, 0]), lambda g: [7, *g.tolist()[1::-1]]])
+def test_a_shape_that_a_module_keeps_in_numpy_is_a_guarded_constant(shape_of, device):
+    model, x = Detector(shape_of).to(device).eval(), sparse(random_sites(device=device))
+    compiled = whole(model, dynamic=True)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x.features, x.indices), model(x.features, x.indices))
+        model.grid[0] += 4
+
+
+@needs_tracing
+def test_a_numpy_shape_that_is_an_argument_needs_one_graph(device):
+    layer, x = sp.SparseConv3d(4, 2, 3, 2, 1).to(device).eval(), sparse(random_sites(device=device))
+
+    def run(shape):
+        return layer(sp.SparseConvTensor(x.features, x.indices, shape, 2)).features
+
+    compiled = whole(run)
+    for stance, size in ("default", 8), ("fail_on_recompile", 9):
+        with torch.compiler.set_stance(stance):
+            assert_same_bits(compiled(np.array([size] * 3)), run(np.array([size] * 3)))

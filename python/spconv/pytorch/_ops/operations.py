@@ -136,7 +136,7 @@ class Convolve(Operation):
         route: Any = self.route
         e = self.epilogue
         operands = (*_cast(self.features, self.weight_by_tap()), self.bias)
-        kernel = route.window.kernel if route.window.is_submanifold else ()
+        kernel = route.window.kernel if route.window.is_submanifold else (0,)  # AOTInductor drops an empty list
         rows = route.input.rows, route.output.rows
         layer = (*route.rulebook, *rows, kernel, self.inverse, self.gather_scatter, self.allow_tf32, self.groups)
         if route.input.is_for_inference() and (e is None or not (e.use_batch_statistics or e.residual is not None)):

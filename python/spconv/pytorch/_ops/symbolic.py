@@ -18,7 +18,12 @@ from spconv.pytorch._ops.backend import Backend, current, is_traced
 from spconv.pytorch._ops.operators import ops
 from spconv.pytorch._sparse.sites import Coordinates, Forecast, Route
 from spconv.pytorch._sparse.window import TRANSPOSED, Window, one_tap
-from spconv.pytorch._torch_compat import check, sizes_may_depend_on_data
+from spconv.pytorch._torch_compat import (
+    check,
+    is_tracing_add_in_place,
+    sizes_may_depend_on_data,
+    value_from_held_arrays,
+)
 
 if TYPE_CHECKING:
     from spconv.pytorch._layers.voxelize import Voxelize
@@ -49,6 +54,17 @@ def _sizes_may_depend_on_data() -> bool:
 def _is_exporting() -> bool:
     """PyTorch 2.11 takes `is_exporting()` for true wherever it traces the call, so this one is run instead."""
     return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _adds_in_place() -> bool:
+    return is_tracing_add_in_place("__torch_function__")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _held_size() -> int | None:
+    value = value_from_held_arrays("size")
+    return None if value is None else int(value)
 
 
 def _can_trace() -> bool:
@@ -213,6 +229,17 @@ class Symbolic(Backend):
 
     def can_trace(self) -> bool:
         return _can_trace()
+
+    def size(self, size: Any) -> int:
+        """Detectors keep their grid in a NumPy array, and the dense layers after them need to know it."""
+        held = _held_size() if _can_trace() else None
+        return int(size) if held is None else held
+
+    def add_plain(self, x: _Sparse, other: Tensor) -> _Sparse:
+        """The compiler hands `x + other` and `x += other` to `__torch_function__` alike."""
+        if not _TORCH_CAN_TRACE:
+            raise TypeError("adding a tensor to a sparse tensor in a graph needs PyTorch 2.11")
+        return x.__iadd__(other) if _adds_in_place() else x.__add__(other)
 
     def batch_size(self, value: Any) -> int:
         if _can_trace():
