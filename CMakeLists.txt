@@ -6,7 +6,7 @@ project(spconv VERSION ${version} LANGUAGES CXX)
 option(SPCONV_CUDA "Build the CUDA kernels" ON)
 option(SPCONV_PYTHON "Build the PyTorch extension" OFF)
 option(SPCONV_TESTS "Build the core's tests" OFF)
-set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The GPUs to build for; the wgmma kernels need 90a")
+set(CMAKE_CUDA_ARCHITECTURES "75-real;80;90a-real" CACHE STRING "The GPUs to build for; the wgmma kernels need 90a")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -35,7 +35,11 @@ target_include_directories(spconv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 target_compile_features(spconv INTERFACE cxx_std_17)
 
 if(SPCONV_CUDA)
+  # Older CMakes refuse a suffix, as in 90a, while they look for the compiler, but hand it on afterwards.
+  set(architectures "${CMAKE_CUDA_ARCHITECTURES}")
+  string(REGEX REPLACE "([0-9])[af]" "\\1" CMAKE_CUDA_ARCHITECTURES "${architectures}")
   enable_language(CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES "${architectures}")
   find_package(CUDAToolkit 12.1 REQUIRED)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cpp)
   target_sources(spconv PRIVATE ${cuda_sources})
@@ -49,14 +53,11 @@ if(SPCONV_CUDA)
   set_property(SOURCE cuda/runtime/launch.cpp PROPERTY COMPILE_DEFINITIONS SPCONV_TARGETS="${targets}")
 endif()
 
-# Libraries that are installed are used, and the others downloaded.
-include(FetchContent)
+include(cmake/dependencies.cmake)
 
 # The extension reads no network, so pip's build needs no JSON library.
 if(SPCONV_TESTS OR NOT SPCONV_PYTHON)
-  FetchContent_Declare(nlohmann_json GIT_REPOSITORY https://github.com/nlohmann/json.git GIT_TAG v3.11.3 GIT_SHALLOW ON
-                       FIND_PACKAGE_ARGS 3.10)
-  FetchContent_MakeAvailable(nlohmann_json)
+  spconv_need_json()
   file(GLOB network_sources CONFIGURE_DEPENDS src/network/*.cpp)
   target_sources(spconv PRIVATE ${network_sources})
   # For these sources alone: the others need not be compiled again, and the package does not depend on it.
@@ -66,10 +67,7 @@ if(SPCONV_TESTS OR NOT SPCONV_PYTHON)
 endif()
 
 if(SPCONV_TESTS)
-  set(INSTALL_GTEST OFF)
-  FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
-                       FIND_PACKAGE_ARGS)
-  FetchContent_MakeAvailable(GTest)
+  spconv_need_gtest()
   enable_testing()
   add_subdirectory(tests/core)
 endif()

@@ -19,12 +19,22 @@ from setuptools.errors import SetupError
 
 ROOT = Path(__file__).resolve().parent
 OLDEST_CAPABILITY = 75
-NAMED_ARCHITECTURES = {
+WITHOUT_A_GPU = "7.5;8.0+PTX;9.0"
+NAMED_ARCHITECTURES = {  # as PyTorch reads them
+    "Kepler": "3.5+PTX",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0;5.2+PTX",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0;6.1+PTX",
+    "Volta": "7.0+PTX",
+    "Volta+Tegra": "7.2",
     "Turing": "7.5+PTX",
     "Ampere": "8.0;8.6+PTX",
+    "Ampere+Tegra": "8.7",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
-    "Blackwell": "10.0;12.0+PTX",
+    "Blackwell": "10.0;10.3;12.0;12.1+PTX",
+    "Blackwell+Tegra": "11.0",
 }
 
 
@@ -34,10 +44,9 @@ def say(message: str) -> None:
 
 def cmake_architectures(arch_list: str) -> str:
     """CMake's spelling of a TORCH_CUDA_ARCH_LIST."""
-    for name, numbers in NAMED_ARCHITECTURES.items():
-        arch_list = arch_list.replace(name, numbers)
+    expanded = ";".join(NAMED_ARCHITECTURES.get(word, word) for word in arch_list.replace(";", " ").split())
     targets = set()
-    for entry in arch_list.replace(";", " ").split():
+    for entry in filter(None, expanded.split(";")):
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
         if match is None:
             raise SetupError(f"TORCH_CUDA_ARCH_LIST has entries such as 8.6 or 9.0+PTX, not {entry!r}")
@@ -51,6 +60,24 @@ def cmake_architectures(arch_list: str) -> str:
     if not targets:
         raise SetupError(f"spconv needs compute capability 7.5 or later, not {arch_list}; SPCONV_CUDA=0 omits CUDA")
     return ";".join(sorted(targets))
+
+
+def toolkit_capabilities(nvcc: str) -> list[tuple[int, int]]:
+    listed = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True)
+    return sorted(divmod(int(number), 10) for number in re.findall(r"compute_(\d+)", listed))
+
+
+def native_arch_list(nvcc: str) -> str:
+    """The GPUs present, with PTX for the newest. One that the toolkit does not know gets PTX of the last before it."""
+    import torch
+
+    present = sorted({torch.cuda.get_device_capability(device) for device in range(torch.cuda.device_count())})
+    known = toolkit_capabilities(nvcc)
+    entries = []
+    for gpu in present:
+        major, minor = max((each for each in known if each <= gpu), default=gpu)
+        entries.append(f"{major}.{minor}" + ("+PTX" if gpu == present[-1] or gpu not in known else ""))
+    return ";".join(entries) or WITHOUT_A_GPU
 
 
 def cuda_options() -> dict[str, str]:
@@ -78,10 +105,7 @@ def cuda_options() -> dict[str, str]:
         )
 
     arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    if not arch_list:
-        present = [torch.cuda.get_device_capability(device) for device in range(torch.cuda.device_count())]
-        arch_list = ";".join(f"{major}.{minor}" for major, minor in present) or "8.0+PTX;9.0"
-    architectures = cmake_architectures(arch_list)
+    architectures = cmake_architectures(native_arch_list(nvcc) if arch_list in ("", "native") else arch_list)
     say(f"building with CUDA {toolkit} for {architectures}")
     return {"SPCONV_CUDA": "ON", "CMAKE_CUDA_COMPILER": nvcc, "CMAKE_CUDA_ARCHITECTURES": architectures}
 

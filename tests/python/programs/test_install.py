@@ -22,6 +22,8 @@ SetupError = SETUP["SetupError"]
         ("8.6 12.0;8.6", "120-real;86-real"),
         ("6.1;7.0;7.5", "75-real"),
         ("Ampere", "80-real;86-real;86-virtual"),
+        ("Ampere+Tegra", "87-real"),
+        ("Maxwell+Tegra;Pascal Volta Turing", "75-real;75-virtual"),
     ],
 )
 def test_architectures(arch_list, expected):
@@ -42,7 +44,8 @@ def options(tmp_path, monkeypatch):
         if nvcc is not None:
             script = tmp_path / "bin" / "nvcc"
             script.parent.mkdir(exist_ok=True)
-            script.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {nvcc}, V{nvcc}.88'\n")
+            known = " ".join(f"compute_{number}" for number in (100, 75, 80, 86, 89, 90))
+            script.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {nvcc}, V{nvcc}.88 {known}'\n")
             script.chmod(0o755)
         monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", nvcc and str(tmp_path))
         monkeypatch.setattr("torch.version.cuda", pytorch)
@@ -55,11 +58,19 @@ def options(tmp_path, monkeypatch):
     return options
 
 
-def test_builds_for_the_list_or_the_gpus_or_a_default(options):
-    key = "CMAKE_CUDA_ARCHITECTURES"
-    assert options("13.0", "13.2", [(8, 9)], TORCH_CUDA_ARCH_LIST="7.5")[key] == "75-real"
-    assert options("13.0", "13.2", [(8, 9), (9, 0), (9, 0)])[key] == "89-real;90a-real"
-    assert options("13.0", "13.2")[key] == "80-real;80-virtual;90a-real"
+@pytest.mark.parametrize(
+    ("gpus", "arch_list", "expected"),
+    [
+        ([(8, 9)], "7.5", "75-real"),
+        ([(9, 0), (8, 9), (9, 0)], "", "89-real;90-virtual;90a-real"),
+        ([(8, 6)], "native", "86-real;86-virtual"),
+        ([(6, 1), (12, 0)], "", "100-real;100-virtual"),  # too old for spconv, and too new for the toolkit
+        ([], "", "75-real;80-real;80-virtual;90a-real"),
+        ([], "native", "75-real;80-real;80-virtual;90a-real"),
+    ],
+)
+def test_builds_for_the_list_or_the_gpus_or_a_default(options, gpus, arch_list, expected):
+    assert options("13.0", "13.2", gpus, TORCH_CUDA_ARCH_LIST=arch_list)["CMAKE_CUDA_ARCHITECTURES"] == expected
 
 
 @pytest.mark.parametrize(
