@@ -1,5 +1,7 @@
 """The GPU kernels, each in both row orders, at sizes where tiles are many and persistent loops go round."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -136,13 +138,15 @@ def test_tf32_rounds_to_nearest(spoiled):
 
 
 @pytest.mark.parametrize("switch", ["spconv", "torch"])
-def test_either_switch_turns_tf32_on(switch, monkeypatch):
+def test_either_switch_turns_tf32_on(switch, request):
     if torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("this GPU has no TF32")
     x, layer = sparse(scene(1000), 64), sp.SubMConv3d(64, 64, 3).to(DEVICE)
     exact = layer(x).features
     owner = (constants, "SPCONV_ALLOW_TF32") if switch == "spconv" else (torch.backends.cuda.matmul, "allow_tf32")
-    monkeypatch.setattr(*owner, True)
+    # monkeypatch would delete PyTorch's switch, which is in no __dict__, rather than restore it.
+    request.addfinalizer(partial(setattr, *owner, getattr(*owner)))
+    setattr(*owner, True)
     assert 1e-5 < (layer(x).features - exact).abs().max() < 1e-2
 
 
