@@ -1,7 +1,7 @@
 # make demo [SCAN=file]   run a detection backbone on a scan, or on a generated street
 # make test               GoogleTest, the C++ example against the installed package, and pytest
 # make lint               ruff, mypy, clang-format and clang-tidy
-# make test-older-stacks  the oldest Python, PyTorch and CUDA that are supported; needs micromamba
+# make test-stacks        the oldest and the newest Python, PyTorch and CUDA; needs micromamba
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -16,7 +16,7 @@ JOBS := $(or $(MAX_JOBS),$(shell env -u OMP_NUM_THREADS nproc))
 NVCC := $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc,$(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc))
 TORCH ?= $(if $(findstring release 12,$(shell $(NVCC) --version 2>&1)),torch==2.10.*,torch==2.11.*)
 
-.PHONY: demo test lint build test-older-stacks clean
+.PHONY: demo test lint build test-stacks test-older-stacks clean
 .NOTPARALLEL:
 
 demo: build
@@ -51,8 +51,12 @@ $(VENV)/.requirements: requirements-dev.txt
 	$(PIP) '$(TORCH)' --requirement requirements-dev.txt
 	touch $@
 
+test-stacks: test-older-stacks
+	bash .ci/stack newest
+
 test-older-stacks:
-	bash .ci/older-stacks
+	bash .ci/stack oldest
+	bash .ci/stack newer-toolkit
 
 clean:
 	rm -rf build dist python/*.egg-info python/spconv/_C.*.so python/spconv/_built_for.txt

@@ -82,6 +82,8 @@ def test_each_format_gives_the_points(written, name):
 @pytest.mark.parametrize("name", ["map.las", "map.laz"])
 def test_las_keeps_millimetres_at_map_coordinates(tmp_path, name):
     laspy = pytest.importorskip("laspy")
+    if name.endswith(".laz"):
+        pytest.importorskip("lazrs")
     cloud, expected = laspy.create(point_format=0), POINTS + np.array([691_234.001, 5_334_567.002, 512, 0])
     cloud.header.offsets, cloud.header.scales = [691_000, 5_334_000, 0], [0.001] * 3
     cloud.x, cloud.y, cloud.z, cloud.intensity = *expected.T[:3], POINTS[:, 3].astype(np.uint16)
