@@ -88,6 +88,7 @@ MODELS = {
     "unet": lambda: after_voxelizer(models.MinkUNet(4, (8, 8, 16), (16, 8))),
     "pooled": lambda: after_voxelizer(models.DOPSUNet(4, (8, 16))),
     "assorted": Assorted,
+    "summed": lambda: after_voxelizer(sp.SubMConv3d(4, 8, 3), sp.SparseSumPool3d(3, 2, 1), sp.SubMConv3d(8, 8, 3)),
 }
 
 
@@ -201,6 +202,16 @@ def test_version_1_still_opens(device, tmp_path):
     model = with_fixed_weights(Assorted()).to(device)
     printed = assert_equals_eager(model, VERSION_1, [cloud(300, 2)], device, tmp_path, "--frames", "3")
     assert "3 frames: median" in printed
+
+
+def test_version_1_is_written_as_it_was(file):
+    network, tensors = contents(VERSION_1)
+    parts = [network["voxelizer"], network["input"], *network["rulebooks"]]
+    capacities = {part["name"]: part["capacity"] for part in parts if "capacity" in part}
+    limits = {"max_voxels": capacities["input"], "max_points": capacities["input.points"]}
+    sp.export(with_fixed_weights(Assorted()), cloud(50, 0), file, **limits, capacities=capacities)
+    assert contents(file)[0] == network
+    torch.testing.assert_close(contents(file)[1], tensors, rtol=0, atol=0)
 
 
 @needs_program

@@ -457,3 +457,21 @@ def test_a_numpy_shape_that_is_an_argument_needs_one_graph(device):
     for stance, size in ("default", 8), ("fail_on_recompile", 9):
         with torch.compiler.set_stance(stance):
             assert_same_bits(compiled(np.array([size] * 3)), run(np.array([size] * 3)))
+
+
+@needs_tracing
+@pytest.mark.parametrize("training", [False, True])
+def test_a_graph_indexes_sites_and_builds_rulebooks_no_more_often_than_eager_mode(training, device):
+    layers = [sp.SparseConv3d(4, 4, 2, 2), sp.SubMConv3d(4, 4, 3), sp.SubMConv3d(4, 4, 3), sp.SparseConv3d(4, 4, 2, 1)]
+    model = sp.SparseSequential(*layers, sp.ToDense()).to(device).train(training)
+    compiled, x = whole(model), sparse(random_sites(device=device))
+
+    def counts(function):
+        with torch.set_grad_enabled(training), torch.profiler.profile() as profiler:
+            y = function(sp.SparseConvTensor(x.features, x.indices.clone(), x.spatial_shape, x.batch_size))
+            if training:
+                y.sum().backward()
+        return [sum(event.name == f"spconv::{name}" for event in profiler.events()) for name in ("sites", "rulebook")]
+
+    counts(compiled)
+    assert counts(compiled) == counts(model) == [1, 3]

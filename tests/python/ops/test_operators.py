@@ -73,13 +73,14 @@ def other_call(name, device):
         "max_pool_derivative": (ops.max_pool_derivative, y_grad, (x.detach(), y, *pool, True)),
         "avg_pool": (ops.avg_pool, x, (*pool, False)),
         "avg_pool backwards": (ops.avg_pool, y_grad, (*pool, True)),
+        "sum_pool": (ops.sum_pool, x, (*pool, False)),
         "dense": (ops.dense, x, (*arguments[:3], True)),
         "dense_gradient": (ops.dense_gradient, leaf(device, 2, 4, 5, 3), (*arguments[:3], False)),
     }[name]
 
 
 every_other_operator = pytest.mark.parametrize(
-    "name", ["max_pool", "max_pool_derivative", "avg_pool", "avg_pool backwards", "dense", "dense_gradient"]
+    "name", ["max_pool", "max_pool_derivative", "avg_pool", "avg_pool backwards", "sum_pool", "dense", "dense_gradient"]
 )
 
 
@@ -105,3 +106,35 @@ def test_misshapen_rulebook_is_refused(device):
     ]:
         with pytest.raises(ValueError, match=cause):
             operator(*leaves, *tensors, *scalars)
+
+
+@every_conv_operator
+@pytest.mark.parametrize("kind", ["subm", "inverse"])
+def test_a_copy_of_a_table_gives_the_same_bits(name, kind, device):
+    """Saved-tensor hooks and compilers may copy it, and the copy does not carry the native rulebook."""
+    operator, leaves, others = conv_call(name, kind, device)
+    copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in others]
+    assert torch.equal(operator(*leaves, *others), operator(*leaves, *copies))
+
+
+def test_the_storage_of_indices_is_trusted_only_for_a_snapshot(device):
+    arguments = rulebook_arguments("regular", device)
+    indices = ops.rulebook(*arguments)[1]
+    features, grid = torch.ones(len(indices), 1, device=device), ([2, 3], 2, True)
+    assert torch.equal(ops.dense(features, indices, *grid, True), ops.dense(features, indices.clone(), *grid, True))
+    indices[:, 1:] = 0  # as a compiler that reuses the buffer would
+    assert ops.dense(features, indices, *grid).sum() == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_normalize_is_batch_norm(dtype, device):
+    exact = torch.promote_types(dtype, torch.float32)
+    x, scale, shift = (leaf(device, *shape).to(t) for shape, t in (((37, 5), dtype), ((5,), exact), ((5,), exact)))
+    y, _, moments = ops.normalize(x, scale, shift, 1e-3)
+    wide = x.double()
+    expected = (wide - wide.mean(0)) / (wide.var(0, unbiased=False) + 1e-3).sqrt() * scale + shift
+    upstream = torch.randn_like(y)
+    torch.testing.assert_close(y, expected.to(dtype))
+    torch.testing.assert_close(moments, torch.stack([wide.mean(0), wide.var(0)]).to(exact))
+    actual, expected = (torch.autograd.grad(out, (x, scale, shift), upstream) for out in (y, expected))
+    torch.testing.assert_close(actual, expected)

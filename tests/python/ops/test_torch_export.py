@@ -238,3 +238,15 @@ def test_tables_join_branches(table, strict):
     program = torch.export.export(model, (scan(100),), dynamic_shapes=[any_rows()], strict=strict).module()
     for x in other_scans("cpu"):
         assert_same(program(x), model(x))
+
+
+@needs_tracing
+@pytest.mark.slow
+def test_an_aotinductor_package_runs(device, tmp_path):
+    model = OnTensors(Net()).to(device, torch.float64).eval()
+    with torch.no_grad():
+        program = torch.export.export(model, tensors(scan(100, device)), dynamic_shapes=any_rows())
+        path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "net.pt2"))
+        package = torch._inductor.aoti_load_package(path)
+        for x in scan(137, device, duplicates=9), scan(30, device):
+            assert_close(package(*tensors(x)), model(*tensors(x)))

@@ -1,0 +1,180 @@
+"""Ordinary Python that a graph would freeze: `capture` and `export` give the model's result, or name the cause."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import spconv as v1
+import spconv.pytorch as sp
+from cases import assert_same, assert_same_bits, random_sites, sparse
+
+GRID = [0.5] * 3, [0, 0, 0, 4, 4, 4]
+
+
+class Then(sp.SparseModule):
+    def __init__(self, function):
+        super().__init__()
+        self.conv, self.function = sp.SubMConv3d(4, 4, 3, indice_key="a"), function
+        self.register_buffer("state", torch.zeros(4))
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.function(y.features, y, self)
+
+
+class Levelled(sp.SparseConvTensor):
+    level = 3
+
+
+def scan(device, rows=60, kind=sp.SparseConvTensor, **attributes):
+    x = sparse(random_sites(rows, device=device, seed=rows))
+    x = kind(x.features, x.indices, x.spatial_shape, x.batch_size)
+    vars(x).update(attributes)
+    return x
+
+
+def model_of(function, device):
+    return Then(function).to(device).eval().requires_grad_(False)
+
+
+def test_a_row_count_that_picks_a_tensor_or_a_size_is_refused(device):
+    few, many = (torch.full((), value, device=device) for value in (3.0, 2.0))
+    table = torch.arange(8.0, device=device)
+    for function in [
+        lambda f, y, m: f * (many if len(f) > 70 else few),
+        lambda f, y, m: f * table.view(2, 4).unbind()[len(f) % 2],
+        lambda f, y, m: f.view(len(f), -1, 2 if len(f) > 70 else 4).softmax(2).flatten(1),
+        lambda f, y, m: nn.functional.group_norm(f, 1 if len(f) > 70 else 2),
+        lambda f, y, m: f.relu() if 50 < len(f) < 70 else f,  # only the example's own count shows it
+        lambda f, y, m: sp.SparseConvTensor(f, y.indices, [9 if len(f) > 70 else 10] * 3, 2),
+        lambda f, y, m: {"many" if len(f) > 70 else "few": f},
+    ]:
+        with pytest.raises(ValueError, match="using the number of rows"):
+            sp.capture(model_of(function, device), scan(device), 100)
+
+
+USES = {
+    "default": lambda f, y, m: f * getattr(y, "level", 1),
+    "test": lambda f, y, m: f * 2 if hasattr(y, "level") and y.level == 4 else f,
+    "vars": lambda f, y, m: f * vars(y).get("level", 1),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("prepare", [lambda model: model, sp.fuse], ids=["plain", "fused"])
+@pytest.mark.parametrize("own", [{}, {"level": 4}], ids=["absent", "present"])
+def test_an_attribute_that_the_model_uses_must_stay(use, prepare, own, device):
+    model = prepare(model_of(USES[use], device))
+    captured, x = sp.capture(model, scan(device, **own), 100), scan(device, 40, **own)
+    assert_same_bits(captured(x), model(x))
+    for other in ({"level": 5}, {"level": 4.0}, {} if own else {"level": 4}):
+        with pytest.raises(ValueError, match="attribute 'level'"):
+            captured(scan(device, **other))
+
+
+def test_an_attribute_is_compared_at_any_depth_or_refused(device):
+    model = model_of(lambda f, y, m: f * float(y.meta["scales"][0][1]), device)
+    x = scan(device, meta={"scales": [np.array([1, 2])]})
+    captured = sp.capture(model, x, 100)
+    assert_same_bits(captured(x), model(x))
+    x.meta["scales"][0][1] = 3
+    with pytest.raises(ValueError, match="attribute 'meta'"):
+        captured(x)
+    with pytest.raises(ValueError, match="attribute 'weights', a Tensor"):
+        sp.capture(model_of(lambda f, y, m: f * y.weights, device), scan(device, weights=torch.ones(4).to(device)), 100)
+
+
+def test_other_attributes_are_handed_on_and_those_that_the_model_sets_kept(device):
+    def tag(f, y, m):
+        y.stride = [2, 2]
+        return y
+
+    captured = sp.capture(model_of(tag, device), scan(device, frame=1, labels=torch.ones(60)), 100)
+    y = captured(scan(device, 40, frame=2, note=object))
+    assert (y.frame, y.note, y.stride, hasattr(y, "labels")) == (2, object, [2, 2], False)
+    with pytest.raises(ValueError, match="result's attribute 'skip', a Tensor"):
+        sp.capture(model_of(lambda f, y, m: (setattr(y, "skip", f), y)[1], device), scan(device), 100)
+
+
+def test_the_class_of_the_input_is_kept_and_another_is_tried_first(device):
+    model = model_of(lambda f, y, m: y.replace_feature(f * getattr(y, "level", 1)), device)
+    captured, x = sp.capture(model, scan(device, kind=Levelled), 100), scan(device, 40, Levelled)
+    assert type(captured(x)) is Levelled
+    assert_same(captured(x), model(x))
+    with pytest.raises(ValueError, match=r"captured on a .*Levelled, and treats a .*SparseConvTensor otherwise"):
+        captured(scan(device))
+    captured, x = sp.capture(model, scan(device), 100), scan(device, 40, v1.SparseConvTensor)
+    assert_same(captured(x), model(x))
+
+
+def test_a_1x_input_may_be_assigned_to(device):
+    def assign(f, y, m):
+        y.features = f.relu()
+        return y
+
+    model, x = model_of(assign, device), scan(device, 40, v1.SparseConvTensor)
+    assert_same(sp.capture(model, scan(device, kind=v1.SparseConvTensor), 100)(x), model(x))
+
+
+def test_keys_of_the_input_that_would_matter_are_refused(device):
+    x = scan(device)
+    same, other = (sp.SubMConv3d(4, 4, k, indice_key="a").to(device)(x).detach() for k in (3, 5))
+    model = model_of(lambda f, y, m: f, device)
+    captured = sp.capture(model, x, 100)
+    assert_same_bits(captured(same), model(same))
+    with pytest.raises(ValueError, match="has the indice_key 'a'"):
+        captured(other)
+    captured = sp.capture(model_of(lambda f, y, m: f * len(y.indice_dict), device), x, 100)
+    with pytest.raises(ValueError, match="has the indice_key 'b'"):
+        captured(sp.SubMConv3d(4, 4, 3, indice_key="b").to(device)(x))
+
+
+def test_state_between_calls_is_refused(device, tmp_path):
+    def remember(f, y, m):
+        earlier, m.earlier = getattr(m, "earlier", m.state), y.dense().sum((0, 2, 3, 4))
+        return f + earlier
+
+    with pytest.raises(ValueError, match="cannot be captured"):
+        sp.capture(model_of(remember, device), scan(device), 100)
+    for function, words in [
+        (lambda f, y, m: (f + m.state, m.state.add_(1))[0], "keeps between calls"),
+        (lambda f, y, m: f + torch.rand(4, device=device), "aten.rand"),
+        (lambda f, y, m: f + y.dense().mean((0, 2, 3, 4)), "aten.mean"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            sp.export(model_of(function, device), scan(device), tmp_path / "file", max_voxels=100)
+
+
+def test_what_passes_the_dispatcher_by_is_refused(device):
+    hidden = sp.SparseSequential(nn.BatchNorm1d(4)).to(device)  # in training mode, and no child of the model
+    for function, words in [
+        (lambda f, y, m: f + f.data_ptr() % 2, "data_ptr"),
+        (lambda f, y, m: f.__dlpack__(), "DLPack"),
+        (lambda f, y, m: hidden(y), "batch statistics"),
+        (lambda f, y, m: (y.indices.data.zero_(), y.dense())[1], "through `data`"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            sp.capture(model_of(function, device), scan(device), 100)
+
+
+class FromPoints(sp.SparseModule):
+    def __init__(self, function):
+        super().__init__()
+        self.voxelize, self.function = sp.Voxelize(*GRID), function
+
+    def forward(self, points):
+        return self.function(self.voxelize(points).features, points)
+
+
+def test_a_model_sees_its_points_as_what_they_are(device):
+    points = torch.rand(50, 4, device=device) * 4
+    model = FromPoints(lambda f, points: f * (2 if isinstance(points, list) else 3)).to(device)
+    for example, other in ([points], points), (points, [points]):
+        captured = sp.capture(model, example, 100, max_points=100)
+        assert_same_bits(captured(example), model(example))
+        with pytest.raises(ValueError, match="otherwise"):
+            captured(other)
+    for function, words in (lambda f, p: f / len(p), "number of rows"), (lambda f, p: (f, p), "uses its points"):
+        with pytest.raises(ValueError, match=words):
+            sp.capture(FromPoints(function).to(device), points, 100, max_points=100)

@@ -1,0 +1,137 @@
+"""Every declared operation goes through every back end, and no back end leaves anything behind."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+import torch
+from safetensors import safe_open
+from torch import nn
+
+import spconv.pytorch as sp
+from cases import assert_same_bits, random_sites, sparse, values
+from spconv.pytorch._ops import backend, operations
+
+
+def norm():
+    layer = nn.BatchNorm1d(4)
+    for tensor in layer.running_mean, layer.running_var, layer.weight.data, layer.bias.data:
+        tensor.uniform_(0.5, 1.5)
+    return layer
+
+
+# For each operation, layers that run it, and their steps in a network file: None if `export` must refuse it by name.
+CASES = {
+    "Convolve": (lambda: [sp.SparseConv3d(4, 4, 3, 2), norm(), nn.ReLU()], ["convolution"]),
+    "Normalize": (lambda: [sp.SparseAvgPool3d(1), norm(), nn.ReLU()], ["average_pool", "epilogue"]),
+    "MaxPool": (lambda: [sp.SparseMaxPool3d(3, 2)], ["max_pool"]),
+    "AveragePool": (lambda: [sp.SparseAvgPool3d(3, 2)], ["average_pool"]),
+    "SumPool": (lambda: [sp.SparseSumPool3d(3, 2)], ["sum_pool"]),
+    "Densify": (lambda: [sp.ToDense()], ["dense"]),
+}
+every_operation = pytest.mark.parametrize("name", CASES)
+
+
+def declared(kind=operations.Operation):
+    """By name, since `dataclass(slots=True)` leaves a second class of each name behind."""
+    found = {child.__name__: child for child in kind.__subclasses__() if "__slots__" in vars(child)}
+    for child in list(found.values()):
+        found |= declared(child)
+    return {name: child for name, child in found.items() if child.eager is not operations.Operation.eager}
+
+
+def model_of(name, device):
+    return sp.SparseSequential(*CASES[name][0]()).to(device).eval().requires_grad_(False)
+
+
+def scan(device, rows=100):
+    return sparse(random_sites(rows, duplicates=3, device=device, seed=rows))
+
+
+def test_every_operation_has_a_case():
+    assert declared().keys() == CASES.keys()
+
+
+@every_operation
+def test_eager(name, device, monkeypatch):
+    kind, calls = declared()[name], []
+    monkeypatch.setattr(kind, "eager", lambda self, eager=kind.eager: (calls.append(self), eager(self))[1])
+    model_of(name, device)(scan(device))
+    assert calls
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+@every_operation
+def test_symbolic(name, device):
+    torch.compiler.reset()
+    model, x = model_of(name, device), scan(device)
+    with torch.no_grad():
+        actual = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(values(actual), values(model(x)))
+
+
+@every_operation
+def test_recording(name, device, tmp_path):
+    model, x, steps = model_of(name, device), scan(device, 60), CASES[name][1]
+    assert_same_bits(values(sp.capture(model, scan(device), 200)(x)), values(model(x)))
+    if steps is None:
+        with pytest.raises(ValueError, match=f"{name} cannot be exported"):
+            sp.export(model, x, tmp_path / "file", max_voxels=200)
+        return
+    sp.export(model, x, tmp_path / "file", max_voxels=200)
+    with safe_open(tmp_path / "file", "pt") as file:
+        metadata = file.metadata()
+    assert [step["op"] for step in json.loads(metadata["network"])["steps"]] == steps
+    version_1 = {"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense"}
+    assert metadata["spconv_version"] == ("1" if version_1.issuperset(steps) else "2")
+
+
+@every_operation
+def test_timing(name, device):
+    model, x = model_of(name, device), scan(device)
+    with sp.profile(model) as report:
+        actual = model(x)
+    assert_same_bits(values(actual), values(model(x)))
+    assert report.rows[0].name == "0"
+    assert report.rows[0].conv_ms + report.rows[0].dense_ms > 0
+
+
+@contextlib.contextmanager
+def interrupted_at(call):
+    """As Ctrl-C does, which Python delivers when a function starts. The list counts the library's calls."""
+    calls = []
+
+    def trace(frame, event, _):
+        if frame.f_globals.get("__name__", "").startswith("spconv."):
+            calls.append(None)
+            if len(calls) == call:
+                raise KeyboardInterrupt
+
+    outer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield calls
+    finally:
+        sys.settrace(outer)
+
+
+def profiled(model, x):
+    with sp.profile(model):
+        model(x)
+
+
+@pytest.mark.parametrize("mode", [profiled, lambda model, x: sp.capture(model, x, 200)], ids=["profile", "capture"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a generator that is being freed
+def test_an_interrupt_leaves_the_library_whole(mode):
+    model, x = model_of("Convolve", "cpu"), scan("cpu")
+    expected = model(x).features
+    with interrupted_at(None) as calls:
+        mode(model, x.clone())
+    for call in range(1, len(calls), len(calls) // 40 + 1):
+        fresh = x.clone()
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(call):
+            mode(model, fresh)
+        assert backend.current() is backend.EAGER
+        assert torch.is_grad_enabled()
+        assert_same_bits(model(scan("cpu").replace_feature(x.features)).features, expected)
