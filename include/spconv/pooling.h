@@ -6,7 +6,7 @@
 
 namespace spconv {
 
-// A window without inputs gives 0. A submanifold rulebook with duplicates is refused.
+// A window without inputs gives 0. The gradients refuse a submanifold rulebook with duplicates.
 struct Pooling {
   const Rulebook* rulebook = nullptr;
   int channels = 0;

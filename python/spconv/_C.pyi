@@ -197,3 +197,16 @@ def override_choice(kernel: str, row_order: str) -> None:
 
     kernel: 'auto', 'narrow', 'mma', 'wgmma' or 'depthwise'. row_order: 'auto', 'natural' or 'sorted'.
     """
+
+def count_pairs(rulebook: Rulebook) -> int:
+    """The pairs of an input and an output row, over all taps. Waits for the device."""
+
+def has_duplicates(rulebook: Rulebook) -> bool:
+    """True for a submanifold rulebook on duplicate coordinates."""
+
+def is_jit_tracing() -> bool: ...
+def note_read(sparse: object) -> None:
+    """Under saved-tensor hooks, calls `recomputation.guard`."""
+
+def read_features(sparse: object) -> Tensor:
+    """`note_read`, and then `sparse._features`."""

@@ -13,5 +13,6 @@ SPCONV_OUTSIDE_GRID: str = os.environ.get("SPCONV_OUTSIDE_GRID") or "error"
 
 # Frameworks read and write these. They change nothing here.
 SPCONV_USE_DIRECT_TABLE: bool = True
+SPCONV_FX_TRACE_MODE: bool = os.environ.get("SPCONV_FX_TRACE_MODE") == "1"
 ALL_WEIGHT_IS_KRSC: bool = True
 FILTER_HWIO: bool = False

@@ -162,12 +162,16 @@ const Rulebook& checked_rulebook(const Context& context, const Pooling& pooling,
   require(pooling.rulebook != nullptr, "pooling needs a rulebook");
   require(pooling.rulebook->device() == context.device(), "the rulebook is on another device than the context");
   require(pooling.channels >= 0, "the channel count must not be negative, but is ", pooling.channels);
-  require(!pooling.rulebook->submanifold().first_row, "submanifold pooling does not accept duplicate coordinates");
   const Rulebook& rulebook = *pooling.rulebook;
   for (const auto& [name, array] : like_x) require_aligned_array(name, array, rulebook.input_rows() * pooling.channels);
   for (const auto& [name, array] : like_y)
     require_aligned_array(name, array, rulebook.output_rows() * pooling.channels);
   return rulebook;
+}
+
+const Table& reverse_of(const Context& context, const Rulebook& rulebook) {
+  require(!rulebook.submanifold().first_row, "submanifold pooling has no gradient on duplicate coordinates");
+  return rulebook.reverse_table(context);
 }
 
 }  // namespace
@@ -184,7 +188,7 @@ void max_pool_gradient(const Context& context, const Pooling& pooling, const voi
                        void* x_grad) {
   const Rulebook& rulebook =
       checked_rulebook(context, pooling, {{"x", x}, {"x_grad", x_grad}}, {{"y", y}, {"y_grad", y_grad}});
-  gather<SumOfMatches>(context, pooling, rulebook.reverse_table(context), In{x}, In{y}, In{y_grad}, Out{x_grad});
+  gather<SumOfMatches>(context, pooling, reverse_of(context, rulebook), In{x}, In{y}, In{y_grad}, Out{x_grad});
 }
 
 void max_pool_tangent(const Context& context, const Pooling& pooling, const void* x, const void* y,
@@ -203,7 +207,7 @@ void average_pool_gradient(const Context& context, const Pooling& pooling, const
   const Rulebook& rulebook = checked_rulebook(context, pooling, {{"x_grad", x_grad}}, {{"y_grad", y_grad}});
   const Buffer<int32_t> counts(context, rulebook.output_rows());
   for_each(context, rulebook.output_rows(), CountSources{Windows(context, rulebook.table()), counts.on(context)});
-  gather<Sum>(context, pooling, rulebook.reverse_table(context), false, counts.on(context), In{y_grad}, Out{x_grad});
+  gather<Sum>(context, pooling, reverse_of(context, rulebook), false, counts.on(context), In{y_grad}, Out{x_grad});
 }
 
 void sum_pool(const Context& context, const Pooling& pooling, const void* x, void* y) {
@@ -213,7 +217,7 @@ void sum_pool(const Context& context, const Pooling& pooling, const void* x, voi
 
 void sum_pool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad) {
   const Rulebook& rulebook = checked_rulebook(context, pooling, {{"x_grad", x_grad}}, {{"y_grad", y_grad}});
-  gather<Sum>(context, pooling, rulebook.reverse_table(context), false, nullptr, In{y_grad}, Out{x_grad});
+  gather<Sum>(context, pooling, reverse_of(context, rulebook), false, nullptr, In{y_grad}, Out{x_grad});
 }
 
 }  // namespace spconv

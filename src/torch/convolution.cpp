@@ -9,6 +9,7 @@
 #include "context.h"
 #include "keep.h"
 #include "record.h"
+#include "watchers.h"
 
 namespace spconv::pytorch {
 
@@ -102,6 +103,7 @@ at::Tensor run_forward(const Layer& layer, const at::Tensor& x, const at::Tensor
   if (addend.defined()) epilogue.residual = addend.const_data_ptr();
   const TorchContext context(x.device());
   at::Tensor y = context.empty({conv.y_rows(), conv.out_channels}, x.scalar_type());
+  const CountedProduct counted("spconv.conv", context, conv);
   convolve(context, conv, packed(x).const_data_ptr(), packed(weight).const_data_ptr(), y.data_ptr(), epilogue);
   return y;
 }
@@ -112,6 +114,7 @@ at::Tensor run_input_gradient(const Layer& layer, const at::Tensor& y_grad, cons
   check_rows(y_grad, conv, conv.y_rows(), conv.out_channels);
   const TorchContext context(y_grad.device());
   at::Tensor x_grad = context.empty({conv.x_rows(), conv.in_channels}, y_grad.scalar_type());
+  const CountedProduct counted("spconv.conv_input_gradient", context, conv);
   input_gradient(context, conv, packed(y_grad).const_data_ptr(), packed(weight).const_data_ptr(), x_grad.data_ptr());
   return x_grad;
 }
@@ -126,6 +129,7 @@ at::Tensor run_weight_gradient(const Layer& layer, const at::Tensor& x, const at
                    dtype_name(y_grad));
   const TorchContext context(x.device());
   at::Tensor grad = context.empty(like.sizes(), like.scalar_type());
+  const CountedProduct counted("spconv.conv_weight_gradient", context, conv);
   weight_gradient(context, conv, packed(x).const_data_ptr(), packed(y_grad).const_data_ptr(), grad.data_ptr());
   return grad;
 }

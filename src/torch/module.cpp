@@ -12,6 +12,7 @@
 #include "record.h"
 #include "rulebook.h"
 #include "voxelizer.h"
+#include "watchers.h"
 
 namespace spconv::pytorch {
 
@@ -245,6 +246,7 @@ PYBIND11_MODULE(_C, module) {
   define_convolution(module);
   define_pooling_and_dense(module);
   define_voxelizer(module);
+  define_watchers(module.ptr());
 }
 
 }  // namespace spconv::pytorch

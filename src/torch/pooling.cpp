@@ -2,7 +2,6 @@
 // direction serves every order.
 #include "pooling.h"
 
-#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "context.h"
@@ -32,55 +31,46 @@ struct Pass {
 };
 
 at::Tensor maximum(const at::Tensor& x, const Rulebook& rulebook, bool floor_at_zero) {
-  SPCONV_RECORD("max_pool");
   const Pass pass(x, rulebook, false);
   spconv::max_pool(pass.context, pass.pooling, pass.in.const_data_ptr(), pass.out.data_ptr(), floor_at_zero);
   return pass.out;
 }
 
 // Carries values between the inputs and the outputs that they equal.
+// The outputs are computed again from x. A saved copy may have been overwritten, rounded or compressed, and would then
+// equal no input.
 struct MaxPoolDerivative : torch::autograd::Function<MaxPoolDerivative> {
-  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values, const at::Tensor& x, const at::Tensor& y,
-                            const RulebookPtr& rulebook, bool backwards) {
-    ctx->save_for_backward({x, y});
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor& values, const at::Tensor& x,
+                            const RulebookPtr& rulebook, bool floor_at_zero, bool backwards) {
+    ctx->save_for_backward({x});
+    ctx->saved_data["floor_at_zero"] = floor_at_zero;
     ctx->saved_data["backwards"] = backwards;
     keep(ctx, rulebook);
-    return max_pool_pass(values, x, y, *rulebook, backwards);
+    return max_pool_pass(values, x, maximum(x, *rulebook, floor_at_zero), *rulebook, backwards);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const variable_list saved = ctx->get_saved_variables();
-    return {apply(grads[0], saved[0], saved[1], take<Rulebook>(ctx), !ctx->saved_data["backwards"].toBool()),
-            {},
-            {},
-            {},
-            {}};
+    const at::Tensor x = ctx->get_saved_variables()[0];
+    variable_list result(5);
+    result[0] = apply(grads[0], x, take<Rulebook>(ctx), ctx->saved_data["floor_at_zero"].toBool(),
+                      !ctx->saved_data["backwards"].toBool());
+    return result;
   }
 };
 
 struct MaxPool : torch::autograd::Function<MaxPool> {
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& x, const RulebookPtr& rulebook,
                             bool floor_at_zero) {
-    at::Tensor y = maximum(x, *rulebook, floor_at_zero);
-    // The next layer may overwrite y, as it may after PyTorch's own pools. So y is saved apart from its version
-    // counter, and backward recomputes it if the counter has moved.
-    const at::Tensor watch = at::empty({0});
-    torch::autograd::impl::set_version_counter(watch, torch::autograd::impl::version_counter(y));
-    ctx->save_for_backward({x, y.variable_data()});
-    ctx->saved_data["watch"] = watch;
+    ctx->save_for_backward({x});
     ctx->saved_data["floor_at_zero"] = floor_at_zero;
     keep(ctx, rulebook);
-    return y;
+    return maximum(x, *rulebook, floor_at_zero);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const variable_list saved = ctx->get_saved_variables();
-    const RulebookPtr rulebook = take<Rulebook>(ctx);
-    // A second derivative keeps y for later, when it may yet be overwritten.
-    const bool recompute = ctx->saved_data["watch"].toTensor()._version() != 0 || at::GradMode::is_enabled();
-    const at::Tensor y =
-        recompute ? maximum(saved[0].detach(), *rulebook, ctx->saved_data["floor_at_zero"].toBool()) : saved[1];
-    return {MaxPoolDerivative::apply(grads[0], saved[0], y, rulebook, true), {}, {}};
+    const at::Tensor x = ctx->get_saved_variables()[0];
+    const bool floor_at_zero = ctx->saved_data["floor_at_zero"].toBool();
+    return {MaxPoolDerivative::apply(grads[0], x, take<Rulebook>(ctx), floor_at_zero, true), {}, {}};
   }
 };
 
@@ -127,6 +117,7 @@ at::Tensor sum_pass(const at::Tensor& values, const Rulebook& rulebook, bool bac
 }
 
 at::Tensor max_pool(const at::Tensor& features, const RulebookPtr& rulebook, bool floor_at_zero) {
+  SPCONV_RECORD("max_pool");
   if (needs_gradient(features)) return MaxPool::apply(features, rulebook, floor_at_zero);
   return maximum(features, *rulebook, floor_at_zero);
 }

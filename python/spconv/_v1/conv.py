@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from spconv._v1.tensor import SharedKeys, assignable_copy
@@ -44,9 +45,14 @@ class SparseConvolution(SharedKeys, conv.SparseConvolution):
         fused_bn: bool = False,
         use_hash: bool = False,
         algo: ConvAlgo = ConvAlgo.Native,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         shared = kernel_size, stride, padding, dilation, groups, bias, subm, output_padding, transposed, inverse
-        conv.SparseConvolution.__init__(self, ndim, in_channels, out_channels, *shared, indice_key, algo)
+        conv.SparseConvolution.__init__(
+            self, ndim, in_channels, out_channels, *shared, indice_key, algo, device=device, dtype=dtype
+        )
         self.fused_bn = fused_bn
         self.use_hash = use_hash
 
@@ -73,7 +79,8 @@ class SparseConvolution(SharedKeys, conv.SparseConvolution):
 
 class _SparseConv(SparseConvolution):
     _ndim: ClassVar[int]
-    _kind: ClassVar[dict[str, Any]] = {}
+    _subm: ClassVar[bool] = False
+    _transposed: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -88,17 +95,23 @@ class _SparseConv(SparseConvolution):
         indice_key: Hashable = None,
         use_hash: bool = False,
         algo: ConvAlgo = ConvAlgo.Native,
+        *,
+        output_padding: Size = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        conv.check_output_padding(self, output_padding)
         shared = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
-        super().__init__(self._ndim, *shared, indice_key=indice_key, use_hash=use_hash, algo=algo, **self._kind)
+        kind = self._subm, output_padding, self._transposed, False
+        super().__init__(self._ndim, *shared, *kind, indice_key, False, use_hash, algo, device=device, dtype=dtype)
 
 
 class _SubMConv(_SparseConv):
-    _kind: ClassVar[dict[str, Any]] = {"subm": True}
+    _subm = True
 
 
 class _SparseConvTranspose(_SparseConv):
-    _kind: ClassVar[dict[str, Any]] = {"transposed": True}
+    _transposed = True
 
 
 class _SparseInverseConv(SparseConvolution):
@@ -112,6 +125,9 @@ class _SparseInverseConv(SparseConvolution):
         indice_key: Hashable,
         bias: bool = True,
         algo: ConvAlgo = ConvAlgo.Native,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
             self._ndim,
@@ -122,6 +138,8 @@ class _SparseInverseConv(SparseConvolution):
             inverse=True,
             indice_key=indice_key,
             algo=algo,
+            device=device,
+            dtype=dtype,
         )
 
 

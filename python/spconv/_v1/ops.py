@@ -9,10 +9,18 @@ from torch import Tensor
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
 from spconv.pytorch._sparse.window import Size
-from spconv.pytorch.ops import get_conv_output_size, get_deconv_output_size
+from spconv.pytorch.ops import get_conv_output_size, get_deconv_output_size, indice_maxpool
 from spconv.utils._boxes import nms
 
-__all__ = ["ConvAlgo", "get_conv_output_size", "get_deconv_output_size", "get_indice_pairs", "indice_conv", "nms"]
+__all__ = [
+    "ConvAlgo",
+    "get_conv_output_size",
+    "get_deconv_output_size",
+    "get_indice_pairs",
+    "indice_conv",
+    "indice_maxpool",
+    "nms",
+]
 
 
 def get_indice_pairs(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
+from spconv._native import _C
 from spconv.pytorch import core
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer
 from spconv.pytorch._ops.backend import Backend
@@ -38,10 +41,10 @@ class SparseConvTensor(core.SparseConvTensor):
         self._features = features
 
     if not TYPE_CHECKING:
-        features = core._TracedProperty(features, "_features")
+        features = core._TracedProperty(features, _C.read_features)
 
     @property
-    def sparity(self) -> float:
+    def sparity(self) -> builtins.float:
         """The share of all cells that are active."""
         return len(self.indices) / (self.spatial_size * self.batch_size)
 
@@ -64,6 +67,9 @@ class _TupleEntry(Entry):
 
     def __getitem__(self, index: int | slice) -> Any:
         return tuple(self)[index]
+
+
+torch.serialization.add_safe_globals([SparseConvTensor, _TupleEntry])
 
 
 class SharedKeys(WindowedLayer):

@@ -4,6 +4,7 @@ from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import (
     _moved,  # noqa: F401 (importing it lets old pickles load)
+    constants,
     conv,
     core,
     functional,
@@ -22,6 +23,7 @@ from spconv.pytorch._fuse import fuse
 from spconv.pytorch._layers.checkpoint import convert_state_dict
 from spconv.pytorch._layers.voxelize import Voxelize
 from spconv.pytorch._profile import profile
+from spconv.pytorch._toolbox.group_norm import SparseGroupNorm
 from spconv.pytorch._toolbox.onto import SparseConvOnto1d, SparseConvOnto2d, SparseConvOnto3d, SparseConvOnto4d
 from spconv.pytorch._toolbox.samples import SparseInstanceNorm, broadcast_add, broadcast_mul, split_batch
 from spconv.pytorch._toolbox.unpool import (
@@ -58,6 +60,7 @@ from spconv.pytorch.modules import (
     RemoveGrid,
     SparseBatchNorm,
     SparseIdentity,
+    SparseLayerNorm,
     SparseModule,
     SparseReLU,
     SparseSequential,
@@ -119,12 +122,14 @@ __all__ = [
     "SparseGlobalAvgPool",
     "SparseGlobalMaxPool",
     "SparseGlobalSumPool",
+    "SparseGroupNorm",
     "SparseIdentity",
     "SparseInstanceNorm",
     "SparseInverseConv1d",
     "SparseInverseConv2d",
     "SparseInverseConv3d",
     "SparseInverseConv4d",
+    "SparseLayerNorm",
     "SparseMaxPool1d",
     "SparseMaxPool2d",
     "SparseMaxPool3d",
@@ -150,6 +155,7 @@ __all__ = [
     "broadcast_add",
     "broadcast_mul",
     "capture",
+    "constants",
     "conv",
     "convert_state_dict",
     "core",

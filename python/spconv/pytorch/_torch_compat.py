@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,7 +21,8 @@ __all__ = ["BatchNormBase", "TorchDispatchMode", "pytree", "without_dispatch_mod
 
 # Tracers
 
-is_jit_tracing = torch._C._get_tracing_state
+has_func_transform = torch._C._are_functorch_transforms_active
+without_compiler: Any = torch._disable_dynamo
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 check, check_value = torch._check, torch._check_value
 
@@ -84,6 +87,44 @@ def value_from_held_arrays(local: str) -> Any:
     return torch._dynamo.utils.get_real_value(node, frame.output.current_tracer)
 
 
+# Activation checkpointing
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def checkpoint_of(pack_hook: Any) -> tuple[Any, bool] | None:
+    """The call of `checkpoint` that a saved-tensor hook serves, and whether the hook is that of its recomputation."""
+    if getattr(pack_hook, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    hook = inspect.unwrap(pack_hook)
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return (cells["frame"].cell_contents, False) if "frame" in cells else None
+
+
+# FlopCounterMode, for the native module
+
+
+def _flop_counters() -> list[Any]:
+    """Those that are open. In PyTorch 2.4 a counter is its own dispatch mode."""
+    kind = getattr(sys.modules.get("torch.utils.flop_counter"), "FlopCounterMode", ())
+    modes = (getattr(mode, "counter", mode) for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack())
+    return [counter for counter in modes if isinstance(counter, kind)]
+
+
+def counts_flops() -> bool:
+    return bool(_flop_counters())
+
+
+def add_flops(name: str, flops: int) -> None:
+    for counter in _flop_counters():
+        for module in set(counter.mod_tracker.parents):
+            counter.flop_counts[module][name] += flops
+
+
 # Operators
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -125,6 +166,17 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside one of PyTorch's wrappers: for checkpointing, offloading, sharding, compiling or replicas."""
+    children = module._modules
+    if len(children) != 1:
+        return None
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.optim.swa_utils.AveragedModel)):
+        return children.get("module")
+    name = next(iter(children))
+    return children[name] if name in ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod") else None
 
 
 def has_global_hooks() -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 from spconv import constants
 from spconv.core import Activation, ConvAlgo
 from spconv.pytorch._layers.checkpoint import convert_on_load, weight_shape
+from spconv.pytorch._layers.folding import keeps_conv_forward
 from spconv.pytorch._layers.norm import epilogue_of, normalize
-from spconv.pytorch._layers.windowed import Plan, WindowedLayer
+from spconv.pytorch._layers.windowed import Plan, WindowedLayer, _default_voxel_count
 from spconv.pytorch._ops.backend import Backend, current
 from spconv.pytorch._ops.operations import Convolve
-from spconv.pytorch._sparse.window import Size
+from spconv.pytorch._sparse.checks import check_channels
+from spconv.pytorch._sparse.window import Size, expand_nd
 from spconv.pytorch._torch_compat import parameters_of
 from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
@@ -25,6 +28,33 @@ _GATHER_SCATTER = ConvAlgo.GatherScatter
 
 def _runs_in_16_bits_on_cuda(features: Tensor) -> bool:
     return features.is_cuda and (features.element_size() == 2 or torch.is_autocast_enabled("cuda"))
+
+
+class _Operands(NamedTuple):
+    """What a caller of `_conv_forward` gives in the place of the layer's own."""
+
+    weight: Tensor
+    bias: Tensor | None
+    act_type: Any
+    act_alpha: float
+
+
+def activate(features: Tensor, act_type: Any, act_alpha: float) -> Tensor:
+    name = getattr(act_type, "name", act_type)
+    if name in (None, "None_"):
+        return features
+    if name == "ReLU":
+        return torch.relu(features)
+    if name == "Sigmoid":
+        return torch.sigmoid(features)
+    if name == "LeakyReLU":
+        return nn.functional.leaky_relu(features, act_alpha)
+    raise ValueError(f"act_type must be one of {', '.join(Activation.__members__)}; got {act_type!r}")
+
+
+def check_output_padding(layer: Any, output_padding: Size) -> None:
+    if not layer._transposed and any(expand_nd(layer._ndim, output_padding)):
+        raise TypeError(f"output_padding is for transposed convolutions, and not for {type(layer).__name__}")
 
 
 class SparseConvolution(WindowedLayer):
@@ -78,6 +108,7 @@ class SparseConvolution(WindowedLayer):
                 f"in_channels {in_channels} and out_channels {out_channels} must be positive multiples of "
                 f"groups {groups}"
             )
+        check_channels(in_channels, out_channels)
         super().__init__(
             ndim,
             kernel_size,
@@ -103,11 +134,26 @@ class SparseConvolution(WindowedLayer):
         self.act_alpha = act_alpha
         self.act_beta = act_beta
         self.large_kernel_fast_algo = large_kernel_fast_algo
-        self.weight = nn.Parameter(torch.empty(weight_shape(self, self._layout), device=device, dtype=dtype))
+        self.weight_shape = list(weight_shape(self, self._layout))
+        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
         )
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"act_type": Activation.None_, "act_alpha": 0, "act_beta": 0} | state)
+        vars(self).setdefault("weight_shape", list(weight_shape(self, self._layout)))
+        if type(self.act_type).__module__.startswith("cumm."):
+            self.act_type = Activation[self.act_type.name]
+
+    def _load_weight_different_layout(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        """The load hook of a layer that spconv 2.x pickled. Layouts are converted without it."""
+        _default_voxel_count(self, state_dict, prefix)
+
+    def is_inverseable(self) -> bool:
+        """True if the layer stores a rulebook that an inverse convolution can use."""
+        return self.indice_key is not None and not self.subm
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.in_channels // self.groups * math.prod(self.kernel_size))
@@ -122,9 +168,50 @@ class SparseConvolution(WindowedLayer):
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """`add_input`'s features are added to the result, row by row, before the activation."""
-        return self._forward(input, add_input, None, False)
+        if keeps_conv_forward(self):
+            return current().layer(self, self._run, input, add_input, None, False, None)
+        return self._conv_forward(
+            self.training,
+            input,
+            self.weight,
+            self.bias,
+            add_input,
+            name=self.name,
+            sparse_unique_name=self._sparse_unique_name,
+            act_type=self.act_type,
+            act_alpha=self.act_alpha,
+            act_beta=self.act_beta,
+        )
 
-    _fusable_forward = forward
+    def _conv_forward(
+        self,
+        training: bool,
+        input: SparseConvTensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        add_input: SparseConvTensor | None = None,
+        channel_scale: Tensor | None = None,
+        output_scale: float | None = None,
+        name: str | None = None,
+        sparse_unique_name: str = "",
+        act_type: Any = Activation.None_,
+        act_alpha: float = 0,
+        act_beta: float = 0,
+    ) -> SparseConvTensor:
+        """`forward` with the given weight, which has the shape of the layer's own, bias and activation.
+
+        Quantizers call it, and override it. A layer that overrides it is folded with nothing.
+        """
+        if channel_scale is not None or output_scale is not None:
+            raise ValueError(
+                "channel_scale and output_scale belong to spconv 2.x's int8 layers, which are not provided"
+            )
+        if weight.shape != (shape := weight_shape(self, self._layout)):
+            raise ValueError(f"the weight must be {list(shape)}, got {list(weight.shape)}")
+        run = partial(self._run, given=_Operands(weight, bias, act_type, act_alpha))
+        return current().layer(self, run, input, add_input, None, False, None)
+
+    _fusable_forward, _fusable_conv_forward = forward, _conv_forward
 
     def _forward(
         self,
@@ -145,12 +232,13 @@ class SparseConvolution(WindowedLayer):
         norm: nn.BatchNorm1d | None,
         relu: bool,
         residual: Tensor | None,
+        given: _Operands | None = None,
     ) -> SparseConvTensor:
         plan = self._plan_for(x)
         features = x._features
         try:  # nn.Module's attribute lookup costs a microsecond
             parameters = parameters_of(self)
-            weight, bias = parameters["weight"], parameters["bias"]
+            weight, bias = (parameters["weight"], parameters["bias"]) if given is None else (given.weight, given.bias)
         except KeyError:  # parametrized, or replicated
             weight, bias = self.weight, self.bias
 
@@ -186,12 +274,14 @@ class SparseConvolution(WindowedLayer):
 
         if add_input is not None:
             _check_sparse("add_input", add_input)
-            addend = add_input._features
+            addend = add_input.features
             if addend.shape[1:] != features.shape[1:] or not backend.equal(addend.shape[0], features.shape[0]):
                 raise ValueError(f"add_input is {list(addend.shape)}, the result {list(features.shape)}")
             features = features + addend
-        if plan.activates:
-            features = self._activate(features)
+        if given is not None:
+            features = activate(features, given.act_type, given.act_alpha)
+        elif plan.activates:
+            features = activate(features, self.act_type, self.act_alpha)
         if norm is not None:
             features = normalize(features, norm, relu and residual is None)
         if residual is not None:
@@ -222,18 +312,6 @@ class SparseConvolution(WindowedLayer):
         if features.dim() != 2 or features.shape[1] != self.in_channels:
             raise ValueError(f"expected features [rows, {self.in_channels}], got {list(features.shape)}") from None
 
-    def _activate(self, features: Tensor) -> Tensor:
-        name = getattr(self.act_type, "name", self.act_type)
-        if name == "None_":
-            return features
-        if name == "ReLU":
-            return torch.relu(features)
-        if name == "Sigmoid":
-            return torch.sigmoid(features)
-        if name == "LeakyReLU":
-            return nn.functional.leaky_relu(features, self.act_alpha)
-        raise ValueError(f"act_type must be one of {', '.join(Activation.__members__)}; got {self.act_type!r}")
-
     def _convert_on_load(self, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> None:
         convert_on_load(self, state_dict, prefix, errors)
 
@@ -260,7 +338,12 @@ class _SparseConv(SparseConvolution):
         record_voxel_count: bool = False,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        *,
+        output_padding: Size = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        check_output_padding(self, output_padding)
         super().__init__(
             self._ndim,
             in_channels,
@@ -271,6 +354,7 @@ class _SparseConv(SparseConvolution):
             dilation,
             groups,
             bias,
+            output_padding=output_padding,
             transposed=self._transposed,
             indice_key=indice_key,
             algo=algo,
@@ -278,6 +362,8 @@ class _SparseConv(SparseConvolution):
             record_voxel_count=record_voxel_count,
             large_kernel_fast_algo=large_kernel_fast_algo,
             name=name,
+            device=device,
+            dtype=dtype,
         )
 
 
@@ -307,8 +393,12 @@ class _SubMConv(SparseConvolution):
         fp32_accum: bool | None = None,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         options: dict[str, Any] = {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum, "name": name}
+        options |= {"device": device, "dtype": dtype}
         sizes = kernel_size, stride, padding, dilation
         super().__init__(self._ndim, in_channels, out_channels, *sizes, groups, bias, subm=True, **options)
         self.large_kernel_fast_algo = large_kernel_fast_algo
@@ -330,8 +420,12 @@ class _SparseInverseConv(SparseConvolution):
         fp32_accum: bool | None = None,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         options: dict[str, Any] = {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum, "name": name}
+        options |= {"device": device, "dtype": dtype}
         super().__init__(self._ndim, in_channels, out_channels, kernel_size, bias=bias, inverse=True, **options)
         self.large_kernel_fast_algo = large_kernel_fast_algo
 
@@ -398,3 +492,15 @@ class SparseInverseConv3d(_SparseInverseConv):
 
 class SparseInverseConv4d(_SparseInverseConv):
     _ndim = 4
+
+
+SparseConvolutionBase = SparseConvolution
+"""spconv 2.x keeps a convolution's settings and `_conv_forward` in a class of this name."""
+
+DEFAULT_SPARSE_CONV_TYPES = {
+    kind
+    for base in (_SparseConv, _SparseConvTranspose, _SubMConv, _SparseInverseConv)
+    for kind in base.__subclasses__()
+    if kind is not _SparseConvTranspose
+}
+"""The sixteen classes above."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,19 +13,22 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._ops.backend import Backend, current, is_traced, symbolic
 from spconv.pytorch._ops.operations import Densify
+from spconv.pytorch._ops.traversal import open_to_tools
 from spconv.pytorch._sparse.checks import check_indices
-from spconv.pytorch._sparse.entries import Entry, ImplicitGemmIndiceData, IndiceData
+from spconv.pytorch._sparse.entries import ImplicitGemmIndiceData, IndiceData, entries_on
 from spconv.pytorch._sparse.sites import Coordinates, SiteSet
-from spconv.pytorch._sparse.window import expand_nd
-from spconv.pytorch._torch_compat import pytree
+from spconv.pytorch._sparse.window import Window, expand_nd
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 __all__ = ["ConvAlgo", "ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
+
+_Number = float  # within the class, `float` is a method
 
 
 _ADDITIONS = (Tensor.add, Tensor.add_, operator.add, operator.iadd)
@@ -72,13 +76,36 @@ class _TracedProperty(property):
 
     fget: Any = None
 
-    def __init__(self, plain: property, field: str | None = None) -> None:
-        """Python reads through a subclass of `property` more slowly, unless the getter is native."""
-        super().__init__(plain.fget if field is None else operator.attrgetter(field), plain.fset)
+    def __init__(self, plain: property, read: Callable[[Any], Any] | None = None) -> None:
+        """Python reads through a subclass of `property` more slowly, unless the getter is native, as `read` is."""
+        super().__init__(read or plain.fget, plain.fset)
         vars(self).update(fget=plain.fget, getter=plain.getter, setter=plain.setter)  # for the compiler and subclasses
 
     def __set__(self, owner: Any, value: Any) -> None:
         self.fset(owner, value)  # type: ignore[misc]
+
+
+class _OfFeatures:
+    """The features' attribute of the same name. Unlike a property, it gives way to one that a program assigns."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, x: Any, owner: Any = None) -> Any:
+        return self if x is None else getattr(x._features, self._name)
+
+
+class _NotATensor:
+    """`dim` is the first thing that PyTorch's norms ask of their input."""
+
+    def __get__(self, x: Any, owner: Any = None) -> Any:
+        if x is None:
+            return self
+        raise AttributeError(
+            "a SparseConvTensor has no attribute 'dim': a plain layer takes x.features, or a place in a "
+            "SparseSequential. In the place of checkpoint_sequential, checkpoint slices of a SparseSequential; in the "
+            "place of nn.SyncBatchNorm.convert_sync_batchnorm, use that of SparseSyncBatchNorm"
+        )
 
 
 class SparseConvTensor:
@@ -104,6 +131,13 @@ class SparseConvTensor:
     thrust_allocator: Any = None
     int8_scale: Any = None
     _timer: Any = None
+
+    device, dtype, is_quantized = _OfFeatures(), _OfFeatures(), _OfFeatures()
+    dim = _NotATensor()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        open_to_tools(cls)
 
     def __init__(
         self,
@@ -184,14 +218,14 @@ class SparseConvTensor:
         self._shape = _integers(spatial_shape)
 
     if not TYPE_CHECKING:
-        features = _TracedProperty(features, "_features")
+        features = _TracedProperty(features, _C.read_features)
         indices = _TracedProperty(indices)
-        spatial_shape = _TracedProperty(spatial_shape, "_shape")
+        spatial_shape = _TracedProperty(spatial_shape, operator.attrgetter("_shape"))
 
     @property
     def spatial_size(self) -> int:
         """The number of cells in one sample."""
-        return torch.Size(self._shape).numel()
+        return math.prod(self._shape)
 
     @cached_property
     def benchmark_record(self) -> dict[str, Any]:
@@ -218,25 +252,52 @@ class SparseConvTensor:
 
     def shadow_copy(self) -> Self:
         """A new tensor with the same `features`, `indices` and `indice_dict` objects."""
-        return self.replace_feature(self._features)
+        return self.replace_feature(self.features)
 
     def clone(self) -> Self:
         """A copy that shares nothing editable. Gradients flow back to this tensor."""
-        out = self.replace_feature(self._features.clone())
+        out = self.replace_feature(self.features.clone())
         out._coordinates = self._coordinates.clone()
         out.indice_dict = self.indice_dict.copy()
         return out
 
     def detach(self) -> Self:
-        return self.replace_feature(self._features.detach())
+        return self.replace_feature(self.features.detach())
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Takes the arguments of `Tensor.to`. The dtype applies to the features; sites and rulebooks follow them."""
-        out = self.replace_feature(self._features.to(*args, **kwargs))
-        device = out._features.device
+        return self._holding(self.features.to(*args, **kwargs), kwargs.get("non_blocking", False))
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | str | int | None = None, non_blocking: bool = False) -> Self:
+        return self._holding(self.features.cuda(device, non_blocking), non_blocking)
+
+    def half(self) -> Self:
+        return self.to(torch.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(torch.bfloat16)
+
+    def float(self) -> Self:
+        return self.to(torch.float32)
+
+    def double(self) -> Self:
+        return self.to(torch.float64)
+
+    def pin_memory(self) -> Self:
+        """With features and indices in pinned memory. A `DataLoader` with `pin_memory=True` calls it."""
+        out = self.replace_feature(self.features.pin_memory())
+        out.indices = self.indices.pin_memory()
+        return out
+
+    def _holding(self, features: Tensor, non_blocking: bool) -> Self:
+        """With these features, and everything else on their device."""
+        out, device = self.replace_feature(features), features.device
         if device != self._features.device:
-            out.indices = self.indices.to(device)
-            out.indice_dict = _entries_on(device, self.indice_dict)
+            out.indices = self.indices.to(device, non_blocking=non_blocking and features.is_cuda)
+            out.indice_dict = entries_on(device, self.indice_dict)
         return out
 
     def select_by_index(self, valid_indices: Tensor) -> Self:
@@ -244,22 +305,22 @@ class SparseConvTensor:
         if isinstance(valid_indices, Tensor) and valid_indices.dtype in (torch.int32, torch.int64):
             rows = self._features.shape[0]
             _check_range("a selected row", valid_indices.long(), -rows, rows)
-        out = self.replace_feature(self._features[valid_indices])
+        out = self.replace_feature(self.features[valid_indices])
         out.indices = self.indices[valid_indices]
         out.indice_dict = {}
         return out
 
     def minus(self) -> Self:
-        return self.replace_feature(-self._features)
+        return self.replace_feature(-self.features)
 
-    def __add__(self, other: SparseConvTensor | Tensor | float) -> Self:
-        return self.replace_feature(self._features + self._addend(other))
+    def __add__(self, other: SparseConvTensor | Tensor | _Number) -> Self:
+        return self.replace_feature(self.features + self._addend(other))
 
     __radd__ = __add__
 
-    def __iadd__(self, other: SparseConvTensor | Tensor | float) -> Self:
+    def __iadd__(self, other: SparseConvTensor | Tensor | _Number) -> Self:
         # Not in place: other sparse tensors, and autograd, may hold the same features.
-        self._features = self._features + self._addend(other)
+        self._features = self.features + self._addend(other)
         return self
 
     @classmethod
@@ -315,7 +376,7 @@ class SparseConvTensor:
             return True
         return torch.equal(self.indices, other.indices.to(self.indices))
 
-    def _addend(self, other: SparseConvTensor | Tensor | float) -> Tensor | float:
+    def _addend(self, other: SparseConvTensor | Tensor | _Number) -> Tensor | _Number:
         if not isinstance(other, SparseConvTensor):
             return other
         if is_traced():
@@ -325,66 +386,30 @@ class SparseConvTensor:
                 f"+ needs the same sites in the same order, and those of {self} and {other} differ; "
                 "spconv.pytorch.functional.sparse_add takes any"
             )
-        return other._features
+        return other.features
 
 
 def _densify(backend: Backend, x: SparseConvTensor, channels_first: bool) -> Tensor:
-    return backend.run(Densify(x._features, backend.snapshot(x)[1], channels_first))
+    features, sites = x._features, backend.snapshot(x)[1]
+    if (
+        not sites.is_traced
+        and math.prod((*sites.shape, *features.shape[1:], sites.batch_size, features.itemsize)) >= 2**63
+    ):
+        raise ValueError(f"dense() of {x} would take 2^63 bytes or more")
+    return backend.run(Densify(features, sites, channels_first))
 
 
-class _Grid(tuple[tuple[int, ...], int]):
-    """What a pytree keeps of a sparse tensor: (spatial_shape, batch_size), which torch.export compares."""
+open_to_tools(SparseConvTensor, "spconv.pytorch.SparseConvTensor")
 
-    rest: SparseConvTensor  # its keys and other attributes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)
-
-
-def _flatten(x: SparseConvTensor) -> tuple[list[Any], Any]:
-    grid = tuple(x._shape), x.batch_size
-    if not is_traced():
-        grid = _Grid(grid)  # type: ignore[assignment]
-        grid.rest = x.replace_feature(None)  # type: ignore[arg-type, attr-defined]
-    return [x._features, x.indices], grid
-
-
-def _flatten_with_keys(x: SparseConvTensor) -> tuple[list[tuple[Any, Any]], Any]:
-    (features, indices), grid = _flatten(x)
-    return [(pytree.GetAttrKey("features"), features), (pytree.GetAttrKey("indices"), indices)], grid
-
-
-def _unflatten(leaves: Iterable[Any], grid: Any) -> SparseConvTensor:
-    """The leaves need not be tensors. Wrappers such as FSDP rebuild their arguments, so keys must survive."""
-    features, indices = leaves
-    rest = grid.rest if isinstance(grid, _Grid) and not is_traced() else None
-    out = object.__new__(SparseConvTensor) if rest is None else rest.shadow_copy()
-    out._features, out._shape, out.batch_size = features, list(grid[0]), grid[1]
-    if rest is None or indices is not rest.indices:
-        out._coordinates, out.indice_dict = Coordinates(indices), {}
-        if rest is not None and rest.indice_dict and _equals(indices, rest.indices):
-            has_moved = indices.device != rest.indices.device
-            out.indice_dict = _entries_on(indices.device, rest.indice_dict) if has_moved else rest.indice_dict
-    return out
-
-
-def _equals(leaf: object, indices: Tensor) -> bool:
-    return type(leaf) is Tensor and not leaf.is_meta and torch.equal(leaf, indices.to(leaf))
-
-
-def _entries_on(device: torch.device, entries: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: entry._to(device) if isinstance(entry, Entry) else entry for key, entry in entries.items()}
-
-
-# Saved programs hold this name and the grid.
-pytree.register_pytree_node(
-    SparseConvTensor,
-    _flatten,
-    _unflatten,
-    serialized_type_name="spconv.pytorch.SparseConvTensor",
-    to_dumpable_context=tuple,
-    from_dumpable_context=lambda grid: (tuple(grid[0]), grid[1]),
-    flatten_with_keys_fn=_flatten_with_keys,
+# So that torch.load opens a sparse tensor with weights_only=True, its default from PyTorch 2.6. None of these runs
+# anything until a layer reads it, and that checks it like any other input.
+torch.serialization.add_safe_globals(
+    [SparseConvTensor, Coordinates, IndiceData, ImplicitGemmIndiceData, Window, ConvAlgo]
 )
-# They also hold their example, which torch.export.load reads with weights_only=True.
-torch.serialization.add_safe_globals([SparseConvTensor, Coordinates])
+if torch.__version__ >= (2, 6):  # type: ignore[operator]
+    _STORED_NAMES = {
+        Window: "_window._interned",
+        IndiceData: "_entries.IndiceData",
+        ImplicitGemmIndiceData: "_entries.ImplicitGemmIndiceData",
+    }
+    torch.serialization.add_safe_globals([(kind, f"spconv.pytorch.{name}") for kind, name in _STORED_NAMES.items()])

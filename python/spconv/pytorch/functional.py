@@ -5,12 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
 from spconv.pytorch._ops.eager_only import eager_only
-from spconv.pytorch._sparse.pairs import rulebook_of
 from spconv.pytorch.core import SparseConvTensor, _check_features
+from spconv.pytorch.ops import indice_maxpool
 
 __all__ = [
     "indice_conv",
@@ -58,13 +57,6 @@ def indice_inverse_conv(
     return ops.indice_conv(features, filters, indice_pairs, indice_pair_num, num_activate_out, inverse=True, algo=algo)
 
 
-@eager_only
-def indice_maxpool(features: Tensor, indice_pairs: Tensor, indice_pair_num: Tensor, num_activate_out: int) -> Tensor:
-    """Max pooling, starting from 0."""
-    features, rulebook = rulebook_of(features, indice_pairs, indice_pair_num, int(num_activate_out), False, False)
-    return _C.max_pool(features, rulebook, True)
-
-
 def _cells(indices: Tensor, shape: list[int]) -> Tensor:
     """Each site's position in the flattened batch."""
     cells = indices[:, 0].long()
@@ -95,11 +87,13 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     # One operand at a time: no row is then written twice at once, so the order of the sum is fixed.
     counts = [len(r) for r in rows]
     addends = torch.cat([x.features.index_select(0, r) for x, r in zip(tens, rows, strict=True)])
+    dtype = addends.dtype
+    addends = addends.float() if dtype in (torch.float16, torch.bfloat16) else addends
     total = addends.new_zeros(len(cells), addends.shape[1])
     for target, addend in zip(targets.split_with_sizes(counts), addends.split_with_sizes(counts), strict=True):
         total.index_add_(0, target, addend)
 
-    out = tens[0].replace_feature(total)
+    out = tens[0].replace_feature(total.to(dtype))
     out.indices = union
     out.indice_dict = next((x.indice_dict for x in tens if len(x.features) == len(union) and out._has_sites_of(x)), {})
     return out

@@ -5,14 +5,20 @@ from __future__ import annotations
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
+from itertools import count
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeGuard
 
+import torch
 from torch import Tensor, bfloat16, float16, nn
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+from torch.utils.hooks import RemovableHandle
 
+from spconv.pytorch._layers import backward_hooks
 from spconv.pytorch._layers.folding import calls_may_be_skipped, epilogue_at, takes_epilogue
 from spconv.pytorch._layers.norm import normalize
 from spconv.pytorch._ops.backend import Backend, current, is_traced, symbolic
-from spconv.pytorch._torch_compat import children_of, is_plain
+from spconv.pytorch._torch_compat import children_of, is_plain, wrapped_by
 from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 if TYPE_CHECKING:
@@ -24,6 +30,7 @@ __all__ = [
     "RemoveGrid",
     "SparseBatchNorm",
     "SparseIdentity",
+    "SparseLayerNorm",
     "SparseModule",
     "SparseReLU",
     "SparseSequential",
@@ -35,13 +42,36 @@ __all__ = [
 ]
 
 
-class SparseModule(nn.Module):
-    """A module that a `SparseSequential` calls with the sparse tensor, and not with its features."""
+class _TakesSparse:
+    """What every module that takes a sparse tensor does differently from a plain one."""
+
+    def register_full_backward_hook(self: Any, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """As for any module. The hook gets the gradients of the features in the place of sparse tensors."""
+        return backward_hooks.register(self, hook, prepend, is_pre_hook=False)
+
+    def register_full_backward_pre_hook(self: Any, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """As for any module. The hook gets the gradients of the features in the place of sparse tensors."""
+        return backward_hooks.register(self, hook, prepend, is_pre_hook=True)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile {type(self).__name__}, or any other sparse module. Use torch.export or "
+            "torch.compile, spconv.pytorch.export for C++, or script the model's dense parts by themselves"
+        )
+
+
+class SparseModule(_TakesSparse, nn.Module):
+    """A module that a `SparseSequential` calls with the sparse tensor, and not with its features.
+
+    `device` and `dtype` are taken so that every layer can be given them. They matter only to one with weights.
+    """
 
     # A convolution's own `forward`. While a subclass keeps it, `_forward` may stand in for it and apply a norm too.
     _fusable_forward: ClassVar[Callable[..., Any] | None] = None
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(
+        self, name: str | None = None, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    ) -> None:
         super().__init__()
         self.name = name
         self._sparse_unique_name = ""
@@ -67,14 +97,28 @@ class SparseModule(nn.Module):
         pass
 
 
-class _OnFeatures:
+def _features_of(x: Any) -> Any:
+    return x.features if isinstance(x, SparseConvTensor) else x
+
+
+def _like(x: Any, features: Tensor) -> Any:
+    return x.replace_feature(features) if isinstance(x, SparseConvTensor) else features
+
+
+def _on_features_of_proxy(function: Callable[[Any], Any], x: Proxy) -> Proxy:
+    """Whether a proxy of torch.fx stands for a sparse tensor shows only when its graph runs."""
+    features = function(x.tracer.create_proxy("call_function", _features_of, (x,), {}))
+    return x.tracer.create_proxy("call_function", _like, (x, features), {})
+
+
+class _OnFeatures(_TakesSparse):
     """Lets a PyTorch layer take a sparse tensor as well as a plain one."""
 
     def forward(self, input: Any) -> Any:
         forward = super().forward  # type: ignore[misc]
         if isinstance(input, SparseConvTensor):
             return input.replace_feature(forward(input.features))
-        return forward(input)
+        return _on_features_of_proxy(forward, input) if isinstance(input, Proxy) else forward(input)
 
 
 def _synchronized(norm: nn.Module, forward: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
@@ -96,6 +140,20 @@ class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
             return input.replace_feature(_synchronized(self, super().forward, input.features))
         return _synchronized(self, super().forward, input)
 
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """As `nn.SyncBatchNorm`'s, but a norm that takes sparse tensors still does."""
+        sparse = [name for name, m in module.named_modules(remove_duplicate=False) if isinstance(m, _OnFeatures)]
+        converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
+        for norm in map(converted.get_submodule, sparse):
+            if type(norm) is nn.SyncBatchNorm:
+                norm.__class__ = SparseSyncBatchNorm
+        return converted
+
+
+class SparseLayerNorm(_OnFeatures, nn.LayerNorm):
+    """`LayerNorm` on a sparse tensor's features [rows, channels]: each row is normalized by itself."""
+
 
 class SparseReLU(_OnFeatures, nn.ReLU):
     """`ReLU` on a sparse tensor's features."""
@@ -105,12 +163,12 @@ class SparseIdentity(_OnFeatures, nn.Identity):
     """A new sparse tensor with the same features."""
 
 
-_TAKE_SPARSE_TENSORS = (SparseModule, _OnFeatures)
-
-
 def is_spconv_module(module: nn.Module) -> bool:
-    """True if the module takes a sparse tensor."""
-    return isinstance(module, _TAKE_SPARSE_TENSORS)
+    """True if the module takes a sparse tensor, or is one of PyTorch's wrappers around a module that does."""
+    if isinstance(module, _TakesSparse):
+        return True
+    inner = wrapped_by(module) if isinstance(module, nn.Module) else None
+    return inner is not None and is_spconv_module(inner)
 
 
 def is_sparse_conv(module: nn.Module) -> TypeGuard[SparseConvolution]:
@@ -132,6 +190,9 @@ class SparseSequential(SparseModule):
     A `BatchNorm1d`, a `ReLU` after it and a convolution before it run as one operation, with the same results. A module
     that has hooks or a `forward` of its own is called as usual, as is a subclass of either PyTorch layer.
     """
+
+    # Only the 1.x container notes the size of each sparse module's last input.
+    _inputs: dict[int, tuple[torch.Size, list[int], int]] | None = None
 
     def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
         super().__init__()
@@ -155,10 +216,37 @@ class SparseSequential(SparseModule):
     def __iter__(self) -> Iterator[Any]:
         return iter(children_of(self).values())
 
-    def __getitem__(self, idx: int) -> Any:
+    def __getitem__(self, idx: int | slice) -> Any:
+        """A module, or for a slice a `SparseSequential` of those modules, under their names."""
+        if isinstance(idx, slice):
+            return self._of(OrderedDict(list(children_of(self).items())[idx]))
+        return children_of(self)[self._name_at(idx)]
+
+    def __setitem__(self, idx: int, module: nn.Module) -> None:
+        self.add_module(self._name_at(idx), module)
+
+    def __delitem__(self, idx: int | slice) -> None:
+        """The other modules keep their names."""
+        for name in list(children_of(self))[idx] if isinstance(idx, slice) else [self._name_at(idx)]:
+            del children_of(self)[name]
+
+    def append(self, module: nn.Module) -> Self:
+        """Named after its position, or the first number after it that is free."""
+        return self.add(module, next(str(n) for n in count(len(self)) if str(n) not in children_of(self)))
+
+    def extend(self, modules: Iterable[nn.Module]) -> Self:
+        for module in list(modules):
+            self.append(module)
+        return self
+
+    def _name_at(self, idx: int) -> str:
         if not -len(self) <= operator.index(idx) < len(self):
             raise IndexError(f"index {idx} is out of range for {len(self)} modules")
-        return list(children_of(self).values())[idx]
+        return list(children_of(self))[idx]
+
+    def _of(self, members: OrderedDict[str, Any]) -> SparseSequential:
+        """Not of this one's class, whose constructor and `forward` may want anything."""
+        return SparseSequential(members)
 
     def forward(self, input: Any) -> Any:
         traced = is_traced()
@@ -171,18 +259,22 @@ class SparseSequential(SparseModule):
         return input
 
     def _call(self, module: Any, x: Any) -> Any:
-        if isinstance(module, _TAKE_SPARSE_TENSORS) or not isinstance(x, SparseConvTensor):
+        if is_spconv_module(module):
+            if self._inputs is not None and isinstance(x, SparseConvTensor) and not is_dynamo_compiling():
+                self._inputs[id(module)] = x._features.shape, x._shape, x.batch_size
             return module(x)
+        if not isinstance(x, SparseConvTensor):
+            return _on_features_of_proxy(module, x) if isinstance(x, Proxy) else module(x)
         if isinstance(module, nn.SyncBatchNorm):
-            return self._with_features(x, _synchronized(module, module, x._features))
-        return self._with_features(x, module(x._features))
+            return self._with_features(x, _synchronized(module, module, x.features))
+        return self._with_features(x, module(x.features))
 
     def _with_features(self, x: SparseConvTensor, features: Tensor) -> SparseConvTensor:
         return x.replace_feature(features)
 
     def _forward_fused(self, members: Iterable[Any], x: Any) -> Any:
         modules: list[Any] = [*members, None]
-        at, end = 0, len(modules) - 1
+        at, end, inputs = 0, len(modules) - 1, self._inputs
         while at < end:
             module = modules[at]
             kind = type(module)
@@ -191,16 +283,19 @@ class SparseSequential(SparseModule):
                 x = self._call(module, x)
             elif kind is nn.BatchNorm1d:
                 _, relu, at = epilogue_at(modules, at - 1)
-                x = self._with_features(x, normalize(x._features, module, relu))
+                x = self._with_features(x, normalize(x.features, module, relu))
             elif not isinstance(module, SparseModule) or kind.__call__ is not _MODULE_CALL:
                 x = self._call(module, x)
-            elif kind.forward is _SEQUENTIAL_FORWARD:
-                x = module._forward_fused(children_of(module).values(), x)  # type: ignore[operator]
-            elif takes_epilogue(module):
-                norm, relu, at = epilogue_at(modules, at)
-                x = module._forward(x, None, norm, relu)  # type: ignore[operator]
             else:
-                x = module.forward(x)
+                if inputs is not None and not is_dynamo_compiling():
+                    inputs[id(module)] = x._features.shape, x._shape, x.batch_size
+                if kind.forward is _SEQUENTIAL_FORWARD:
+                    x = module._forward_fused(children_of(module).values(), x)  # type: ignore[operator]
+                elif takes_epilogue(module):
+                    norm, relu, at = epilogue_at(modules, at)
+                    x = module._forward(x, None, norm, relu)  # type: ignore[operator]
+                else:
+                    x = module.forward(x)
         return x
 
 

@@ -8,12 +8,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer
 from spconv.pytorch._ops.backend import Backend, current, is_traced
 from spconv.pytorch._ops.eager_only import eager_only
 from spconv.pytorch._ops.operations import AveragePool, MaxPool, Pool, SumPool
 from spconv.pytorch._sparse.entries import Entry
+from spconv.pytorch._sparse.pairs import pairs_of, rulebook_of
 from spconv.pytorch._sparse.sites import Route
 from spconv.pytorch._sparse.window import Size
 from spconv.pytorch._toolbox.reduce import sum_rows, widened
@@ -22,6 +24,78 @@ from spconv.pytorch.modules import SparseModule
 
 
 class _Pool(WindowedLayer):
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: Size = 3,
+        stride: Size | None = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        indice_key: Hashable = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
+        super().__init__(ndim, *sizes, indice_key, algo, record_voxel_count, name, subm=subm, device=device)
+
+    @property
+    def _compiles(self) -> bool:  # type: ignore[override]
+        return not self.subm  # a graph could not tell whether there are duplicates
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        """From features [rows, channels] to [windows that hold a row, channels]."""
+        return current().layer(self, self._run, input)
+
+    def _run(self, backend: Backend, x: SparseConvTensor) -> SparseConvTensor:
+        plan = self._plan_for(x)
+        out, route = self._route(backend, x, plan)
+        features = x._features
+        if plan.subm and features.requires_grad and _C.has_duplicates(route.rulebook):
+            # The core's gradient needs each row to feed one output for each tap, as it does on explicit pairs.
+            pairs = pairs_of(route.rulebook.table(), route.input.rows)
+            features, rulebook = rulebook_of(features, *pairs, route.output.rows, False, True)
+            route = Route(route.window, route.input, route.output, rulebook)
+        out._features = backend.run(self._operation(features, route))
+        return out
+
+    def _operation(self, features: Tensor, route: Route) -> Pool:
+        raise NotImplementedError
+
+
+class SparseMaxPool(_Pool):
+    """The maximum over each window that holds an input, in `ndim` axes. With `subm`, on the input's own rows.
+
+    As in every spconv release the maximum starts from 0, unless `floor_at_zero` is False. Every input that equals the
+    output gets the whole gradient. Features are [rows, channels].
+    """
+
+    floor_at_zero = True
+
+    def _operation(self, features: Tensor, route: Route) -> Pool:
+        return MaxPool(features, route, self.floor_at_zero)
+
+    def _new_entry(self, x: SparseConvTensor, plan: Plan) -> Entry:
+        entry = super()._new_entry(x, plan)
+        if not is_traced():
+            entry._keep_pooled(x._features)
+        return entry
+
+
+class SparseAvgPool(_Pool):
+    """The mean of the active inputs [rows, channels] in each window, in `ndim` axes. With `subm`, on their own rows."""
+
+    def _operation(self, features: Tensor, route: Route) -> Pool:
+        return AveragePool(features, route)
+
+
+class _WithAxes(_Pool):
+    """A pool whose class fixes the number of axes."""
+
     _ndim: ClassVar[int]
 
     def __init__(
@@ -34,24 +108,15 @@ class _Pool(WindowedLayer):
         algo: ConvAlgo | None = None,
         record_voxel_count: bool = False,
         name: str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        sizes = kernel_size, kernel_size if stride is None else stride, padding, dilation
-        super().__init__(self._ndim, *sizes, indice_key, algo, record_voxel_count, name)
-
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        """From features [rows, channels] to [windows that hold a row, channels]."""
-        return current().layer(self, self._run, input)
-
-    def _run(self, backend: Backend, x: SparseConvTensor) -> SparseConvTensor:
-        out, route = self._route(backend, x, self._plan_for(x))
-        out._features = backend.run(self._operation(x._features, route))
-        return out
-
-    def _operation(self, features: Tensor, route: Route) -> Pool:
-        raise NotImplementedError
+        sizes = kernel_size, stride, padding, dilation
+        _Pool.__init__(self, self._ndim, *sizes, indice_key, False, algo, record_voxel_count, name, device=device)
 
 
-class _SparseMaxPool(_Pool):
+class _SparseMaxPool(_WithAxes, SparseMaxPool):
     """The maximum over each window that holds an input. `stride` defaults to `kernel_size`.
 
     As in every spconv release the maximum starts from 0, unless `floor_at_zero` is False. Every input that equals the
@@ -70,28 +135,19 @@ class _SparseMaxPool(_Pool):
         name: str | None = None,
         *,
         floor_at_zero: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, dilation, indice_key, algo, record_voxel_count, name)
+        sizes = kernel_size, stride, padding, dilation
+        super().__init__(*sizes, indice_key, algo, record_voxel_count, name, device=device)
         self.floor_at_zero = floor_at_zero
 
-    def _operation(self, features: Tensor, route: Route) -> Pool:
-        return MaxPool(features, route, self.floor_at_zero)
 
-    def _new_entry(self, x: SparseConvTensor, plan: Plan) -> Entry:
-        entry = super()._new_entry(x, plan)
-        if not is_traced():
-            entry._keep_pooled(x._features)
-        return entry
-
-
-class _SparseAvgPool(_Pool):
+class _SparseAvgPool(_WithAxes, SparseAvgPool):
     """The mean of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
 
-    def _operation(self, features: Tensor, route: Route) -> Pool:
-        return AveragePool(features, route)
 
-
-class _SparseSumPool(_Pool):
+class _SparseSumPool(_WithAxes):
     """The sum of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
 
     def _operation(self, features: Tensor, route: Route) -> Pool:
@@ -107,22 +163,31 @@ def _samples(x: SparseConvTensor) -> tuple[Tensor, ...]:
     return x._features.index_select(0, rows).split_with_sizes(counts.tolist())
 
 
-class SparseGlobalMaxPool(SparseModule):
+class SparseGlobalMaxOrAvgPool(SparseModule):
+    """The mean or the maximum over each sample's sites, as a plain [batch, channels] tensor; 0 without sites."""
+
+    def __init__(self, is_mean: bool, name: str | None = None) -> None:
+        SparseModule.__init__(self, name)
+        self.is_mean = is_mean
+
+    @eager_only
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        def pooled(rows: Tensor) -> Tensor:
+            return rows.mean(0) if self.is_mean else rows.max(0).values
+
+        return torch.stack([pooled(rows) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)])
+
+
+class SparseGlobalMaxPool(SparseGlobalMaxOrAvgPool):
     """The maximum over each sample's sites, as a plain [batch, channels] tensor; 0 for a sample without any."""
 
-    @eager_only
-    def forward(self, input: SparseConvTensor) -> Tensor:
-        return torch.stack(
-            [rows.max(0).values if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)]
-        )
+    __init__, is_mean = SparseModule.__init__, False
 
 
-class SparseGlobalAvgPool(SparseModule):
+class SparseGlobalAvgPool(SparseGlobalMaxOrAvgPool):
     """The mean over each sample's sites, as a plain [batch, channels] tensor; 0 for a sample without any."""
 
-    @eager_only
-    def forward(self, input: SparseConvTensor) -> Tensor:
-        return torch.stack([rows.mean(0) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)])
+    __init__, is_mean = SparseModule.__init__, True
 
 
 class SparseGlobalSumPool(SparseModule):
@@ -187,3 +252,7 @@ class SparseSumPool3d(_SparseSumPool):
 
 class SparseSumPool4d(_SparseSumPool):
     _ndim = 4
+
+
+ALL_POOL_LAYERS = {SparseMaxPool, SparseAvgPool, *_SparseMaxPool.__subclasses__(), *_SparseAvgPool.__subclasses__()}
+"""The pools over windows that spconv 2.x has."""

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class _RowTable(SparseModule):
+class _Join(SparseModule):
+    def input_spatial_size(self, out_size: Any) -> Any:
+        return out_size
+
+
+class _RowTable(_Join):
     def _template(self, tensors: Sequence[SparseConvTensor]) -> SparseConvTensor:
         """The tensor whose sites and rulebooks the result takes."""
         if not tensors:
@@ -49,7 +54,7 @@ class AddTable(_RowTable):
         return template.replace_feature(sum((x.features for x in input[1:]), input[0].features))
 
 
-class AddTableMisaligned(SparseModule):
+class AddTableMisaligned(_Join):
     """Sums a list of tensors over the union of their sites."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
@@ -61,6 +66,10 @@ class ConcatTable(SparseModule):
 
     def forward(self, input: Any) -> list[Any]:
         return [module(input) for module in children_of(self).values() if module is not None]
+
+    def input_spatial_size(self, out_size: Any) -> Any:
+        """That of the first child."""
+        return next(iter(children_of(self).values())).input_spatial_size(out_size)
 
     def add(self, module: torch.nn.Module) -> Self:
         self.add_module(str(len(children_of(self))), module)

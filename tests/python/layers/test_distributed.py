@@ -70,15 +70,17 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(device, tmp_path, monke
 def work_under_autocast(rank, folder):
     timeout = datetime.timedelta(seconds=60)
     distributed.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    model = normed_network(nn.SyncBatchNorm, sp.modules.SparseSyncBatchNorm)
+    model = sp.modules.SparseSyncBatchNorm.convert_sync_batchnorm(normed_network())
     torch.save(autocast_gradients(nn.parallel.DistributedDataParallel(model), 200 * rank, 1), folder / str(rank))
     distributed.destroy_process_group()
 
 
-def normed_network(first_norm, second_norm):
+def normed_network():
+    """The second norm has no `SparseSequential` to hand it the features."""
     torch.manual_seed(0)
     convs = [sp.SubMConv3d(channels, 8, 3, bias=False) for channels in (3, 8, 8)]
-    return sp.SparseSequential(convs[0], first_norm(8), convs[1], second_norm(8), convs[2]).cuda()
+    first = sp.SparseSequential(convs[0], nn.BatchNorm1d(8), convs[1])
+    return nn.Sequential(first, sp.SparseBatchNorm(8), convs[2]).cuda()
 
 
 def autocast_gradients(model, rows, share):
@@ -96,6 +98,6 @@ def test_a_rank_without_voxels_under_autocast(tmp_path, monkeypatch):
     multiprocessing.spawn(work_under_autocast, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / str(rank), weights_only=True) for rank in range(2))
     assert_same_bits(first, second)
-    alone = autocast_gradients(normed_network(nn.BatchNorm1d, nn.BatchNorm1d), 200, 1 / 2)
+    alone = autocast_gradients(normed_network(), 200, 1 / 2)
     for actual, expected in zip(first, alone, strict=True):
         assert (actual - expected).norm() < 1e-2 * expected.norm()  # some ten roundings to fp16

@@ -15,7 +15,7 @@ from spconv.pytorch._fuse.copying import join
 from spconv.pytorch._fuse.interpreter import IN_PLACE
 from spconv.pytorch._fuse.recording import Dense, Guards, Kind, Node, Recording, Role, Site, Sparse
 from spconv.pytorch._fuse.references import is_library, reach
-from spconv.pytorch._layers.folding import calls_may_be_skipped
+from spconv.pytorch._layers.folding import calls_may_be_skipped, keeps_conv_forward
 from spconv.pytorch._torch_compat import is_plain
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
@@ -51,6 +51,8 @@ def known_class(module: nn.Module) -> type[nn.Module] | None:
     own = unfused_class(module)
     if own.__call__ is not nn.Module.__call__:
         return None
+    if issubclass(own, SparseConvolution) and not keeps_conv_forward(module):
+        return None
     if issubclass(own, nn.Sequential) and own.__iter__ is not nn.Sequential.__iter__:
         return None
     return next((known for known in _KNOWN if issubclass(own, known) and own.forward is _FORWARDS[known]), None)
@@ -63,7 +65,12 @@ def obstacle_of(module: nn.Module) -> str:
 
 
 def _is_unchanged(kind: type[nn.Module], forward: object, module: nn.Module) -> bool:
-    return type(module) is kind and kind.forward is forward and is_plain(module)
+    return (
+        type(module) is kind
+        and kind.forward is forward
+        and is_plain(module)
+        and (not isinstance(module, SparseConvolution) or keeps_conv_forward(module))
+    )
 
 
 def _skippable(_: None) -> bool:

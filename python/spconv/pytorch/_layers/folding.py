@@ -32,10 +32,20 @@ def calls_may_be_skipped() -> bool:
     return not has_global_hooks() and nn.BatchNorm1d.forward is _NORM_FORWARD and nn.ReLU.forward is _RELU_FORWARD
 
 
+def keeps_conv_forward(conv: Any) -> bool:
+    """False if a subclass, a patch or the layer itself has another `_conv_forward`."""
+    kind = type(conv)
+    return kind._conv_forward is kind._fusable_conv_forward and "_conv_forward" not in conv.__dict__
+
+
 def takes_epilogue(module: Any) -> bool:
     """True for a convolution whose call does just what its `_forward` does. Hooks are for `is_plain` to find."""
     kind = type(module)
-    return kind.forward is getattr(kind, "_fusable_forward", None) and kind.__call__ is _MODULE_CALL
+    return (
+        kind.forward is getattr(kind, "_fusable_forward", None)
+        and kind.__call__ is _MODULE_CALL
+        and keeps_conv_forward(module)
+    )
 
 
 def epilogue_at(modules: list[Any], at: int) -> tuple[nn.BatchNorm1d | None, bool, int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spconv._native import _C
 from spconv.pytorch._ops.backend import current
-from spconv.pytorch._sparse.checks import MAX_ROWS, checked_limit
+from spconv.pytorch._sparse.checks import MAX_ROWS, check_grid, checked_limit
 from spconv.pytorch.core import SparseConvTensor, _integers
 from spconv.pytorch.modules import SparseModule
 
@@ -53,6 +53,9 @@ class Voxelize(SparseModule):
         coors_range_xyz: Sequence[float],
         max_num_points_per_voxel: int | None = None,
         spatial_shape: Sequence[int] | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.vsize_xyz = [float(size) for size in vsize_xyz]
@@ -63,7 +66,8 @@ class Voxelize(SparseModule):
         self.spatial_shape = grid if spatial_shape is None else _integers(spatial_shape)
         if len(self.spatial_shape) != len(grid) or any(a < b for a, b in zip(self.spatial_shape, grid, strict=True)):
             raise ValueError(f"spatial_shape {self.spatial_shape} does not hold the grid of {grid} voxels")
-        self.register_buffer("_like", torch.empty(0), persistent=False)
+        check_grid(self.spatial_shape, 1)
+        self.register_buffer("_like", torch.empty(0, device=device, dtype=dtype), persistent=False)
 
     def _convert_on_load(self, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> None:
         if self._like.is_meta:  # no checkpoint holds it, so `assign=True` would leave it there

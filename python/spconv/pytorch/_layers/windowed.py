@@ -9,9 +9,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
-from spconv.core import Activation, ConvAlgo
-from spconv.pytorch._ops.backend import Backend
+from spconv.core import ConvAlgo
+from spconv.pytorch._ops.backend import Backend, note_read
+from spconv.pytorch._sparse.checks import check_taps
 from spconv.pytorch._sparse.entries import Entry, ImplicitGemmIndiceData, IndiceData
 from spconv.pytorch._sparse.sites import Forecast, Route, SiteSet
 from spconv.pytorch._sparse.window import Size, describe, expand_nd, one_tap, window_from_sizes
@@ -35,6 +37,9 @@ class Plan:
         for name, least in zip(_SIZES, (1, 1, 0, 1, 0), strict=True):
             if min(getattr(layer, name)) < least and not (layer.subm and name in ("stride", "padding")):
                 raise ValueError(f"{name} must be at least {least} on every axis, got {getattr(layer, name)}")
+            if max(getattr(layer, name)) >= 2**31 and not (layer.subm and name in ("stride", "padding")):
+                raise ValueError(f"{name} must be below 2^31 on every axis, got {getattr(layer, name)}")
+        check_taps(layer.kernel_size)
         self.live_sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.output_padding
         self.sizes = tuple(size[:] for size in self.live_sizes)
         self.ndim = layer.ndim
@@ -46,7 +51,8 @@ class Plan:
         self.groups = layer.groups
         self.is_grouped = layer.groups != 1
         self.algo = layer.algo
-        self.activates = getattr(layer, "act_type", None) not in (None, Activation.None_)
+        act_type = getattr(layer, "act_type", None)
+        self.activates = getattr(act_type, "name", act_type) not in (None, "None_")
         self.is_pointwise = math.prod(layer.kernel_size) == 1 and (layer.subm or layer._keeps_sites())
         # Every spconv release reads such a weight's memory as [in, out], whatever its shape says.
         self.reads_weight_as_matrix = self.is_pointwise and not self.is_grouped
@@ -55,7 +61,13 @@ class Plan:
 
 
 def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    state_dict.setdefault(prefix + _VOXEL_COUNT, getattr(layer, _VOXEL_COUNT))
+    """A checkpoint may lack the count. With `assign=True`, one on the meta device would stay there."""
+    count = buffers_of(layer).get(_VOXEL_COUNT)
+    if count is not None and count.is_meta:
+        beside = (value.device for value in state_dict.values() if isinstance(value, Tensor))
+        count = torch.zeros_like(count, device=next(beside, "cpu"))
+    if count is not None:
+        state_dict.setdefault(prefix + _VOXEL_COUNT, count)
 
 
 class WindowedLayer(SparseModule):
@@ -114,6 +126,12 @@ class WindowedLayer(SparseModule):
         state.pop("_plan", None)
         return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Layers that spconv 1.x and 2.x pickled lack some settings."""
+        absent = {"output_padding": [0] * state["ndim"], "transposed": False, "inverse": False, "groups": 1}
+        absent |= {"indice_key": None, "algo": ConvAlgo.Native, "record_voxel_count": False, "name": None}
+        super().__setstate__(absent | {"_sparse_unique_name": ""} | state)
+
     def get_max_num_voxels(self) -> Tensor | None:
         """With `record_voxel_count`, int32 [1]: the most rows that this layer has produced."""
         return buffers_of(self).get(_VOXEL_COUNT)
@@ -137,11 +155,17 @@ class WindowedLayer(SparseModule):
         return plan
 
     def _plan_for(self, x: SparseConvTensor) -> Plan:
-        plan = Plan(self) if is_dynamo_compiling() else self._plan  # the compiler then guards on the settings alone
+        plan: Plan | None
+        if is_dynamo_compiling():
+            plan = Plan(self)  # the compiler then guards on the settings alone
+        else:
+            plan = self._plan
+            note_read(x)
         if plan is None or plan.sizes != plan.live_sizes:
             plan = self._current_plan()
         if not isinstance(x, SparseConvTensor):
-            raise TypeError(f"{type(self).__name__} takes a SparseConvTensor, got {type(x).__name__}")
+            advice = ". For torch.fx, make sparse layers leaves, in is_leaf_module" if isinstance(x, Proxy) else ""
+            raise TypeError(f"{type(self).__name__} takes a SparseConvTensor, got {type(x).__name__}{advice}")
         if len(x._shape) != plan.ndim:
             raise ValueError(
                 f"{type(self).__name__} takes {self.ndim} spatial axes and indices [rows, {1 + self.ndim}], "

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from spconv._native import _C
 from spconv.pytorch._sparse.sites import Builder, Coordinates, Forecast, Route, SiteSet
-from spconv.pytorch._torch_compat import count_dispatch_modes, has_fake_tensors, is_in_make_fx, is_jit_tracing
+from spconv.pytorch._torch_compat import count_dispatch_modes, has_fake_tensors, has_func_transform, is_in_make_fx
 
 if TYPE_CHECKING:
     from spconv.pytorch._layers.voxelize import Voxelize
@@ -26,25 +27,35 @@ if TYPE_CHECKING:
     from spconv.pytorch.core import SparseConvTensor
 
 _Result = TypeVar("_Result")
+is_jit_tracing, note_read = _C.is_jit_tracing, _C.note_read
 
 
 class Backend(Builder):
     def layer(self, layer: nn.Module | None, body: Callable[..., _Result], *args: Any) -> _Result:
         """One call of a layer, or with None of `dense()`. `body` gets a back end, and then the arguments."""
-        return body(self, *args)
+        try:
+            return body(self, *args)
+        except RuntimeError as error:
+            _explain_func_transform(error)
+            raise
 
     def run(self, operation: Operation) -> Tensor:
         return operation.eager()
 
     def undeclared(self, function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
         """A function that works on sites without going through this seam, so that only eager mode can run it."""
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            _explain_func_transform(error)
+            raise
 
     def voxelize(self, layer: Voxelize, points: Any) -> SparseConvTensor:
         return layer._voxelize(points)
 
     def snapshot(self, x: SparseConvTensor) -> tuple[Coordinates, SiteSet]:
         """The coordinates that an output on the same sites should carry, and those sites as they are now."""
+        note_read(x)
         coordinates = x._coordinates
         sites = coordinates.unedited_sites()
         if sites is None or sites.is_traced or sites.shape != x._shape or sites.batch_size != x.batch_size:
@@ -109,6 +120,15 @@ def symbolic() -> Symbolic:
     from spconv.pytorch._ops.symbolic import SYMBOLIC  # late, because it loads the compiler
 
     return SYMBOLIC
+
+
+def _explain_func_transform(error: RuntimeError) -> None:
+    if has_func_transform():
+        raise RuntimeError(
+            "sparse layers cannot run inside torch.func transforms (grad, vjp, jvp, vmap). Use torch.autograd.grad, "
+            "with create_graph=True for higher derivatives, and a loop or the batch axis in the place of vmap. "
+            "torch.func.functional_call by itself works"
+        ) from error
 
 
 def _tracing_error() -> RuntimeError:

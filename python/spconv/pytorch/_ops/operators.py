@@ -158,9 +158,8 @@ def _pool(values: Tensor, table: Tensor, input_rows: int, output_rows: int, back
 
 
 def _save_max_pool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, table, *ctx.rows, _ = inputs
-    ctx.backwards = False
-    ctx.save_for_backward(x, output, table)
+    x, table, *ctx.rows, ctx.floor_at_zero = inputs
+    ctx.save_for_backward(x, table)
 
 
 def _save_derivative(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -170,6 +169,13 @@ def _save_derivative(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _max_pool_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """The winners follow from the input alone: a saved output may have been rounded or compressed."""
+    x, table = ctx.saved_tensors
+    y = ops.max_pool(x.detach(), table, *ctx.rows, ctx.floor_at_zero)
+    return _padded(ctx, ops.max_pool_derivative(gradient, x.detach(), y, table, *ctx.rows, True))
+
+
+def _max_pool_derivative_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, y, table = ctx.saved_tensors
     return _padded(ctx, ops.max_pool_derivative(gradient, x.detach(), y.detach(), table, *ctx.rows, not ctx.backwards))
 
@@ -241,7 +247,7 @@ _register("conv", _conv, _save_operands, _conv_backward)
 _register("conv_input_gradient", _conv_input_gradient, _save_operands, _conv_input_gradient_backward)
 _register("conv_weight_gradient", _conv_weight_gradient, _save_operands, _conv_weight_gradient_backward)
 _register("max_pool", _max_pool, _save_max_pool, _max_pool_backward)
-_register("max_pool_derivative", _max_pool_derivative, _save_derivative, _max_pool_backward)
+_register("max_pool_derivative", _max_pool_derivative, _save_derivative, _max_pool_derivative_backward)
 _register("avg_pool", _pool, _save_derivative, partial(_linear_pool_backward, ops.avg_pool))
 _register("sum_pool", _pool, _save_derivative, partial(_linear_pool_backward, ops.sum_pool))
 _register("dense", _dense, _save_sites, _dense_backward)

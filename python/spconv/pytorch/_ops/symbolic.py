@@ -205,6 +205,8 @@ class Symbolic(Backend):
         """The rulebook of an entry that eager mode stored is built again."""
         if entry._traced is not None:
             return entry._traced
+        if entry._given is not None:
+            raise ValueError("a graph cannot run on the pairs of an IndiceData that was made by hand")
         if entry._input_recipe is not None:
             indices, shape, batch_size = entry._input_recipe
         else:

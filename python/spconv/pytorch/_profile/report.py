@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 _TIMES = ("rulebook_ms", "conv_ms", "dense_ms")
-_HEADER = ("Layer", "Kind", "Calls", "Voxels in", "Voxels out", "Rulebook ms", "Conv ms", "Dense ms", "Kernel")
-_TEXT_COLUMNS = (0, 1, 8)
+_HEADER = ("Layer", "Kind", "Calls", "Voxels in", "Voxels out", "Rulebook ms", "Conv ms", "Dense ms", "MFLOP", "Kernel")
+_TEXT_COLUMNS = (0, 1, 9)
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Row:
     conv_ms: float = 0.0
     dense_ms: float = 0.0
     kernels: set[str] = field(default_factory=set)
+    flops: int = 0  # two for each product of a feature and a weight, as FlopCounterMode counts
 
 
 class Report:
@@ -42,7 +43,8 @@ class Report:
 
     def __str__(self) -> str:
         sums = [sum(getattr(row, column) for row in self.rows) for column in _TIMES]
-        lines = [_HEADER, *map(_cells, self.rows), ("Sum", "", "", "", "", *map(_time, sums), "")]
+        flops = _millions(sum(row.flops for row in self.rows))
+        lines = [_HEADER, *map(_cells, self.rows), ("Sum", "", "", "", "", *map(_time, sums), flops, "")]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = [
             "  ".join(c.ljust(widths[i]) if i in _TEXT_COLUMNS else c.rjust(widths[i]) for i, c in enumerate(line))
@@ -65,6 +67,10 @@ def _time(milliseconds: float) -> str:
     return f"{milliseconds:.3f}" if milliseconds else "-"
 
 
+def _millions(flops: int) -> str:
+    return f"{flops / 1e6:,.1f}" if flops else "-"
+
+
 def _cells(row: Row) -> tuple[str, ...]:
     counts = (row.calls, row.voxels_in if row.voxels_in or row.kind else None, row.voxels_out)
     return (
@@ -72,5 +78,6 @@ def _cells(row: Row) -> tuple[str, ...]:
         row.kind,
         *("-" if count is None else f"{count:,}" for count in counts),
         *(_time(getattr(row, column)) for column in _TIMES),
+        _millions(row.flops),
         ", ".join(sorted(row.kernels)),
     )

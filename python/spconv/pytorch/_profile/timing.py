@@ -22,6 +22,7 @@ from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 
 _Result = TypeVar("_Result")
+_MOST_UNCOUNTED = 64  # rulebooks that are kept alive for their pairs to be counted
 
 
 class _Span:
@@ -56,6 +57,7 @@ class Timing(Backend):
         self._spans: list[_Span] = []
         self._layer: _Span | None = None  # of the layer that is running
         self._convolutions: list[Convolve] = []  # that layer's
+        self._uncounted: dict[_C.Rulebook, list[tuple[Row, int]]] = {}  # with the operations for each pair
         self._unused = Row("(started ahead, unused)", "")
 
     def layer(self, layer: nn.Module | None, body: Callable[..., _Result], *args: Any) -> _Result:
@@ -64,7 +66,9 @@ class Timing(Backend):
             _, _, norm, relu, residual = args
             parts = ("+BN", norm is not None), ("+add", residual is not None), ("+ReLU", relu)
             row.kind = type(layer).__name__ + "".join(name for name, is_present in parts if is_present)
-            row.kernels = row.kernels or {"torch.mm"}
+            if not row.kernels or row.kernels == {"torch.mm"}:
+                row.kernels = {"torch.mm"}
+                row.flops += 2 * len(args[0]._features) * layer.in_channels * layer.out_channels
         return out
 
     def undeclared(self, function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
@@ -108,6 +112,7 @@ class Timing(Backend):
         for span in self._spans:
             own = span.milliseconds() - sum(inner.milliseconds() for inner in span.inner)
             setattr(span.row, span.column, getattr(span.row, span.column) + max(own, 0.0))
+        self._count_pairs()
         self._unused.calls = sum(span.row is self._unused for span in self._spans)
         return [*self._rows.values(), *([self._unused] if self._unused.calls else [])]
 
@@ -130,7 +135,20 @@ class Timing(Backend):
         if isinstance(out, SparseConvTensor):
             row.voxels_out = (row.voxels_out or 0) + len(out._features)
         row.kernels |= {convolution.kernel() for convolution in convolutions}
+        for each in convolutions:
+            operations = 2 * each.weight.shape[0] * each.weight.shape[-1]
+            self._uncounted.setdefault(each.route.rulebook, []).append((row, operations))
+        if len(self._uncounted) > _MOST_UNCOUNTED:
+            self._count_pairs()
         return out
+
+    def _count_pairs(self) -> None:
+        """Waits for the device, so it is put off."""
+        for rulebook, uses in self._uncounted.items():
+            pairs = _C.count_pairs(rulebook)
+            for row, operations in uses:
+                row.flops += pairs * operations
+        self._uncounted.clear()
 
     @contextmanager
     def _rulebook_span(self, layer: _Span, row: Row) -> Iterator[_Span]:
@@ -157,7 +175,8 @@ def profile(model: nn.Module) -> Iterator[Report]:
     """Times the forward calls that this thread makes to `model`'s sparse layers, and to `dense()`, inside the block.
 
     The report is filled when the block ends; printing it gives a table. Times come from CUDA events, or on the CPU from
-    a clock. The GPU is waited for only at the block's two ends, and layers run exactly as they do outside it.
+    a clock. The GPU is waited for only at the block's two ends and, to count their pairs, after every 64 rulebooks.
+    Layers run exactly as they do outside it.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"profile takes a torch.nn.Module, got {type(model).__name__}")

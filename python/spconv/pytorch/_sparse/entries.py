@@ -2,25 +2,63 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spconv.core import ConvAlgo
-from spconv.pytorch._sparse.pairs import pairs_of
+from spconv.pytorch._sparse.checks import check_indices
+from spconv.pytorch._sparse.pairs import pairs_of, rulebook_of
 from spconv.pytorch._sparse.sites import Route, SiteSet
-from spconv.pytorch._sparse.window import Window
+from spconv.pytorch._sparse.window import Size, Window, expand_nd, window_from_sizes
 from spconv.pytorch._torch_compat import version_of
 
 Sizes = tuple[list[int], ...]  # the layer's kernel_size, stride, padding, dilation and output_padding
+
+
+class _Given(NamedTuple):
+    """The arguments of an entry that was made by hand."""
+
+    out_indices: Tensor
+    indices: Tensor
+    indice_pairs: Tensor
+    indice_pair_num: Tensor
+    spatial_shape: Sequence[int]
+    out_spatial_shape: Sequence[int]
+    is_subm: bool
+    algo: ConvAlgo
+    ksize: Size
+    stride: Size
+    dilation: Size
+    padding: Size
+    voxel_num: Any = None
+
+    def route(self, window: Window) -> Route:
+        def sites(indices: Tensor, shape: Sequence[int]) -> SiteSet:
+            check_indices(indices)
+            return SiteSet.of(
+                indices, [int(size) for size in shape], int(indices[:, 0].max()) + 1 if len(indices) else 1
+            )
+
+        source = sites(self.indices, self.spatial_shape)
+        target = source if self.is_subm else sites(self.out_indices, self.out_spatial_shape)
+        rows = self.indices.new_empty((source.rows, 0), dtype=torch.float32)
+        read, rulebook = rulebook_of(rows, self.indice_pairs, self.indice_pair_num, target.rows, False, self.is_subm)
+        if read is not rows:
+            raise ValueError("the indice_pairs of an IndiceData name an input row twice for one tap")
+        return Route(window, source, target, rulebook)
 
 
 class Entry:
     """What a layer stores under its `indice_key`. Its tensors are copies: editing them changes no later layer."""
 
     _input_recipe: tuple[Tensor, list[int], int] | None = None
+    _given: _Given | None = None
+    voxel_num: Any = None
     _traced: Route | None = None  # in an entry that a compiled graph stored
     _pooled: tuple[Tensor, int] | None = None  # in a max pool's entry: its input features, and their version then
 
@@ -32,6 +70,8 @@ class Entry:
     @cached_property
     def _route(self) -> Route:
         """An eager layer assigns it. It is computed in an entry that was pickled, moved or stored by a graph."""
+        if self._given is not None:
+            return self._given.route(self._window)
         sites = SiteSet.of(*self._recipe())
         rulebook, output = sites.rulebook(self._window)
         return Route(self._window, sites, output, rulebook)
@@ -64,6 +104,8 @@ class Entry:
         return features if features.is_inference() or version_of(features) == version else None
 
     def _to(self, device: torch.device) -> Entry:
+        if self._given is not None:
+            return IndiceData(*(each.to(device) if isinstance(each, Tensor) else each for each in self._given))
         indices, shape, batch_size = self._recipe()
         moved = type(self)(self._window, self._sizes, self.algo)
         moved._input_recipe = indices.to(device), shape, batch_size
@@ -72,6 +114,8 @@ class Entry:
         return moved
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._given is not None:
+            return IndiceData, tuple(self._given)
         state = {"_input_recipe": self._recipe(), "pooled": self._pooled_features()}
         return type(self), (self._window, self._sizes, self.algo), state
 
@@ -80,6 +124,8 @@ class Entry:
         self._keep_pooled(state.get("pooled"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Entry:
+        if self._given is not None:
+            return IndiceData(*copy.deepcopy(self._given, memo))
         twin = type(self)(self._window, self._sizes, self.algo)
         twin._route = self._route
         pooled = self._pooled_features()
@@ -148,8 +194,31 @@ class Entry:
 
 
 class IndiceData(Entry):
-    """The entry of a layer whose algo is `ConvAlgo.Native`."""
+    """The entry of a layer whose algo is `ConvAlgo.Native`.
+
+    One can also be made by hand, for an inverse or a submanifold convolution to find under its key:
+
+        IndiceData(out_indices, indices, indice_pairs, indice_pair_num, spatial_shape, out_spatial_shape, is_subm, algo,
+                   ksize, stride, dilation, padding, voxel_num=None)
+
+    That layer then runs on the given pairs [2, taps, rows], of which `indice_pair_num` [taps] has the counts.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if args and isinstance(args[0], Window):
+            super().__init__(*args)
+            return
+        given = self._given = _Given(*args, **kwargs)
+        ndim = len(given.spatial_shape)
+        sizes = [expand_nd(ndim, size) for size in (given.ksize, given.stride, given.padding, given.dilation, 0)]
+        super().__init__(window_from_sizes(sizes, bool(given.is_subm), False), tuple(sizes), given.algo)
+        self.indices, self.out_indices, self.voxel_num = given.indices, given.out_indices, given.voxel_num
+        self._pairs = given.indice_pairs, given.indice_pair_num
 
 
 class ImplicitGemmIndiceData(Entry):
     """The entry of any other layer."""
+
+
+def entries_on(device: torch.device, entries: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: entry._to(device) if isinstance(entry, Entry) else entry for key, entry in entries.items()}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from spconv._native import _C
+from spconv.pytorch._sparse.checks import MAX_ROWS, check_rows, check_taps
 
 
 def pairs_of(table: Tensor, input_rows: int) -> tuple[Tensor, Tensor]:
@@ -30,6 +31,10 @@ def rulebook_of(
             "expected indice_pairs [2, taps, rows] and indice_pair_num [taps], "
             f"got {list(pairs.shape)} and {list(counts.shape)}"
         )
+    if not 0 <= output_rows <= MAX_ROWS:
+        raise ValueError(f"num_activate_out is {output_rows}; it must be from 0 to {MAX_ROWS}")
+    check_taps(pairs.shape[1:2])
+    check_rows("features", features)
     if pairs.device != features.device:
         raise ValueError(f"features are on {features.device} but indice_pairs are on {pairs.device}")
 

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from spconv._native import _C
-from spconv.pytorch._sparse.checks import check_rows
+from spconv.pytorch._sparse.checks import check_grid, check_rows
+from spconv.pytorch._sparse.recomputation import changed_input
 from spconv.pytorch._sparse.window import Window, window_of
-from spconv.pytorch._torch_compat import version_of
+from spconv.pytorch._torch_compat import is_in_backward, version_of
 
 _Built = TypeVar("_Built")
 
@@ -94,6 +95,7 @@ class SiteSet:
     @staticmethod
     def of(indices: Tensor, shape: list[int], batch_size: int) -> SiteSet:
         check_rows("indices", indices)
+        check_grid(shape, batch_size)
         return SiteSet(_C.Sites(indices, shape, batch_size), batch_size)
 
     def indices(self) -> Tensor:
@@ -190,6 +192,9 @@ class Coordinates:
     def snapshot(self, shape: list[int], batch_size: int, builder: Builder) -> tuple[Coordinates, SiteSet]:
         """A new snapshot, and the coordinates that a layer's output on the same sites should carry."""
         indices = self.tensor()
+        # A reentrant checkpoint sets no hooks, so this is all that shows of it.
+        if self.sites is not None and self.unedited_sites() is None and is_in_backward():
+            raise changed_input("indices")
         sites = builder.build_sites(indices, shape, batch_size)
         # Edits to an inference tensor cannot be seen, and outputs have int32 indices. Either way the output gets a copy
         # of its own, which later layers can trust.

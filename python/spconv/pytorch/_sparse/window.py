@@ -72,6 +72,8 @@ _interned = Window  # stored pickles call this
 
 @cache
 def _geometry(window: Window) -> _C.Geometry:
+    if max(abs(size) for sizes in window[1:] for size in sizes) >= 2**63:  # the core checks all that it can be told
+        raise ValueError(f"a window's sizes must be below 2^31, got {describe(window)}")
     return _C.Geometry(*window)
 
 

@@ -1,0 +1,74 @@
+"""Keeps activation checkpointing from recomputing a block on an input that has changed.
+
+PyTorch saves a plain input and checks its version. A sparse one it keeps by reference, and would recompute from what it
+holds by then. So each sparse tensor that a checkpointed block reads is noted, and compared when it is read again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from spconv.pytorch._torch_compat import checkpoint_of, version_of, without_compiler
+
+if TYPE_CHECKING:
+    from spconv.pytorch.core import SparseConvTensor
+
+
+def _watch(tensor: Tensor) -> Callable[[Tensor | None], bool]:
+    """A test of whether a tensor is this one, unedited. It does not keep it alive."""
+    reference, version = weakref.ref(tensor), None if tensor.is_inference() else version_of(tensor)
+    return lambda now: now is not None and now is reference() and (version is None or version == version_of(now))
+
+
+class _Reading:
+    """A sparse tensor as a block first read it."""
+
+    def __init__(self, x: SparseConvTensor) -> None:
+        self.tensor = weakref.ref(x)
+        self._grid = x._shape[:], x.batch_size
+        self._has_features = _watch(x._features)
+        indices, sites = x._coordinates.indices, x._coordinates.sites
+        self._has_indices = None if indices is None else _watch(indices)
+        self._sites = weakref.ref(sites) if indices is None else None
+
+    def change(self, x: SparseConvTensor) -> str | None:
+        if not self._has_features(x._features):
+            return "features"
+        if self._grid != (x._shape, x.batch_size):
+            return "spatial_shape or batch_size"
+        if self._has_indices is not None:
+            return None if self._has_indices(x._coordinates.indices) else "indices"
+        sites = x._coordinates.unedited_sites()
+        return None if sites is not None and self._sites is not None and sites is self._sites() else "indices"
+
+
+# For each call of `checkpoint` whose backward is still to come, by the id of the tensor.
+_readings: weakref.WeakKeyDictionary[Any, dict[int, _Reading]] = weakref.WeakKeyDictionary()
+
+
+@without_compiler
+def guard(x: SparseConvTensor, pack_hooks: list[Any]) -> None:
+    """The native module calls this for each read of a sparse tensor under saved-tensor hooks."""
+    if not isinstance(getattr(x, "_features", None), Tensor):
+        return
+    for call, is_recomputing in filter(None, map(checkpoint_of, pack_hooks)):
+        readings = _readings.setdefault(call, {})
+        first = readings.get(id(x))
+        if first is None or first.tensor() is not x:
+            if not is_recomputing:
+                readings[id(x)] = _Reading(x)
+        elif is_recomputing and (change := first.change(x)):
+            raise changed_input(change)
+
+
+def changed_input(change: str) -> RuntimeError:
+    return RuntimeError(
+        f"activation checkpointing is recomputing a block, but the {change} of its sparse input changed after the "
+        "block read it, so the gradients would be wrong. `x += ...`, assigning to x or editing it in place, and a 1.x "
+        "SparseSequential that begins with a norm all do that. Write x = x + ..., or give the block a copy of its own: "
+        "checkpoint(lambda x: block(x.clone()), x.clone(), use_reentrant=False)"
+    )
