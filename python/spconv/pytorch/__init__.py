@@ -19,6 +19,7 @@ from spconv.pytorch import (
 )
 from spconv.pytorch._deploy.capture import capture
 from spconv.pytorch._deploy.export import export
+from spconv.pytorch._deploy.load import load
 from spconv.pytorch._fuse import fuse
 from spconv.pytorch._layers.checkpoint import convert_state_dict
 from spconv.pytorch._layers.voxelize import Voxelize
@@ -164,6 +165,7 @@ __all__ = [
     "fuse",
     "hash",
     "identity",
+    "load",
     "modules",
     "ops",
     "pool",

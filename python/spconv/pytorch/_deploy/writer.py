@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import math
 import tempfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
@@ -15,16 +13,14 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from spconv.pytorch._deploy.format import DTYPES, KINDS, MAX_ENTRIES, VERSION_1_STEPS, check_limits, checksum, require
 from spconv.pytorch._deploy.graph import Epilogue, Graph, Indices, Input, Node, Opaque
 from spconv.pytorch._deploy.padding import POINTS
 from spconv.pytorch._sparse.checks import MAX_ROWS
 from spconv.pytorch._sparse.sites import Route
-from spconv.pytorch._sparse.window import REGULAR, SUBMANIFOLD, TRANSPOSED
 
-_VERSION_1_STEPS = {"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense"}
-_DTYPES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}
-_KINDS = {SUBMANIFOLD: "submanifold", REGULAR: "regular", TRANSPOSED: "transposed"}
-_MAX_CHANNELS, _MAX_BATCH_SIZE, _MAX_BYTES = 2**15, 2**16, 2**40
+_DTYPES = {dtype: name for name, dtype in DTYPES.items()}
+_KINDS = {kind: name for name, kind in KINDS.items()}
 
 
 def check(graph: Graph) -> None:
@@ -46,25 +42,6 @@ def check(graph: Graph) -> None:
             )
 
 
-def _require(what: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:
-        raise ValueError(f"{what} is {value:,}, but in a network file it must be from {low:,} to {high:,}")
-
-
-def _check_limits(node: Node) -> None:
-    _require("the number of bytes in a value", math.prod(node.shape) * node.dtype.itemsize, 0, _MAX_BYTES)
-    if node.sites is not None:
-        _require("a capacity", node.sites.rows, 1, MAX_ROWS)
-        _require("the batch size", node.sites.batch_size, 1, _MAX_BATCH_SIZE)
-        _require("a number of channels", node.shape[1], 1, _MAX_CHANNELS)
-    if node.epilogue is not None and node.epilogue.epsilon is not None:
-        largest = torch.finfo(torch.float32).max
-        _require("a norm's eps", node.epilogue.epsilon, -largest, largest)
-    step: Any = node.step
-    if getattr(step, "inverse", False) and step.rulebook.window.is_submanifold:
-        raise ValueError("the inverse of a submanifold layer cannot be exported")
-
-
 def _describe_input(node: Node) -> dict[str, Any]:
     step, sites = node.step, node.sites
     assert isinstance(step, Input) and sites is not None
@@ -79,7 +56,8 @@ def _describe_input(node: Node) -> dict[str, Any]:
     if (layer := step.voxelizer) is not None and (points := step.points) is not None:
         if points.dtype is not torch.float32:
             raise TypeError(f"an exported network takes fp32 points, not {points.dtype}")
-        _require("max_num_points_per_voxel", layer.max_num_points_per_voxel or 0, 0, MAX_ROWS)
+        require("max_num_points_per_voxel", layer.max_num_points_per_voxel or 0, 0, MAX_ROWS)
+        require("max_points", len(points), 1, MAX_ROWS)
         ndim = len(layer.vsize_xyz)
         network["voxelizer"] = {
             "name": POINTS,
@@ -115,8 +93,10 @@ def _keys_of(step: Any) -> Iterator[tuple[str, Any]]:
 
 def describe(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The structure and the tensors of a graph that has passed `check`."""
+    require("the number of steps", len(graph.nodes) - 1, 0, MAX_ENTRIES)
+    require("the number of outputs", len(graph.outputs), 1, MAX_ENTRIES)
     for node in graph.nodes:
-        _check_limits(node)
+        check_limits(node)
     network = _describe_input(graph.nodes[0])
     positions = {node: position for position, node in enumerate(graph.nodes)}
     rulebooks: list[dict[str, Any]] = []
@@ -145,13 +125,12 @@ def describe(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def write(path: Path, network: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """In the lowest version that has every step, so that as many releases as possible read it."""
-    version = 1 if all(step["op"] in _VERSION_1_STEPS for step in network["steps"]) else 2
+    version = 1 if all(step["op"] in VERSION_1_STEPS for step in network["steps"]) else 2
     # Not escaped: the reader refuses a lone surrogate in a name, and so does encoding it.
     structure = json.dumps(network, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
-    checksum = zlib.crc32(structure.encode())
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
-    data = save(tensors, {"spconv_version": str(version), "network": structure, "crc32": str(checksum)})
+    data = save(
+        tensors, {"spconv_version": str(version), "network": structure, "crc32": str(checksum(structure, tensors))}
+    )
 
     # safetensors orders the metadata at random.
     end = 8 + int.from_bytes(data[:8], "little")

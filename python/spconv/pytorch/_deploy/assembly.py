@@ -1,0 +1,125 @@
+"""Puts a graph together from what a file says, and refuses whatever would not run. Both readers stand on this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from spconv.pytorch._deploy import graph
+from spconv.pytorch._deploy.fields import quoted
+from spconv.pytorch._deploy.format import check_limits, require
+from spconv.pytorch._deploy.graph import Node
+from spconv.pytorch._sparse.checks import MAX_ROWS
+from spconv.pytorch._sparse.sites import Route, SiteSet
+from spconv.pytorch._sparse.window import Window, one_tap
+
+
+@contextmanager
+def at(place: object) -> Iterator[None]:
+    """Adds the place to errors."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+class StoredSites(SiteSet):
+    """Sites as a file describes them: a grid, and a capacity with a name. They have no coordinates."""
+
+    is_padded = True
+
+    def __init__(self, name: str, rows: int, shape: list[int], batch_size: int) -> None:
+        require(f"the capacity of {quoted(name)}", rows, 1, MAX_ROWS)
+        one_tap(len(shape)).native.output_shape(shape)  # which checks the axes
+        if batch_size * math.prod(shape) >= 2**63:
+            raise ValueError("the grid is too large: batch_size times the spatial shape must be below 2^63")
+        self.name, self.rows, self.shape, self.batch_size = name, rows, shape, batch_size
+
+
+def stored_route(sites: SiteSet, window: Window, name: str = "", rows: int = 0) -> Route:
+    """The name and the rows are those of the sites that it creates, if it does."""
+    shape = window.native.output_shape(sites.shape)
+    output = sites if window.is_submanifold else StoredSites(name, rows, shape, sites.batch_size)
+    return Route(window, sites, output, None)  # type: ignore[arg-type]
+
+
+def sites_of(x: Node) -> SiteSet:
+    if x.sites is None:
+        raise ValueError("an input is dense, but must be sparse")
+    return x.sites
+
+
+def _require_on(sites: Any, x: Node) -> None:
+    own: Any = sites_of(x)
+    if own is not sites:
+        raise ValueError(f"an input must lie on the sites of {quoted(sites.name)}, not those of {quoted(own.name)}")
+
+
+def _reached(route: Route, inverse: bool, x: Node) -> SiteSet:
+    _require_on(route.output if inverse else route.input, x)
+    return route.input if inverse else route.output
+
+
+def _holding(shape: Sequence[int], elements: int) -> tuple[int, ...]:
+    if min(shape, default=1) < 1 or math.prod(shape) != elements:
+        raise ValueError(f"the shape {quoted(list(shape))} does not hold the input's {elements:,} elements")
+    return tuple(shape)
+
+
+class Assembly:
+    def __init__(self, step: graph.Input, sites: SiteSet, channels: int, dtype: torch.dtype) -> None:
+        self.nodes = [Node(step, [], sites, dtype, (sites.rows, channels))]
+        self.dtype = dtype
+        check_limits(self.nodes[0])
+
+    def add(self, step: graph.Step, inputs: list[Node]) -> Node:
+        if len(inputs) != 1 and not (inputs and isinstance(step, graph.Concatenate)):
+            raise ValueError(f"there are {len(inputs)} inputs")
+        sites, shape = _result_of(step, inputs)
+        node = Node(step, inputs, sites, self.dtype, shape if sites is None else (sites.rows, *shape))
+        check_limits(node)
+        if node.epilogue is not None:
+            _check_epilogue(node.epilogue, node)
+        self.nodes.append(node)
+        return node
+
+
+def _result_of(step: graph.Step, inputs: list[Node]) -> tuple[SiteSet | None, tuple[int, ...]]:
+    """Its sites and its channels; or if it is dense, its shape."""
+    x = inputs[0]
+    sites, channels = sites_of(x), x.shape[1]
+    match step:
+        case graph.Convolution():
+            if channels % step.groups or step.channels % step.groups:
+                raise ValueError(f"{step.groups} groups do not divide {channels} and {step.channels} channels")
+            shape = step.channels, math.prod(step.rulebook.window.kernel), channels // step.groups
+            if step.weight.shape != shape:
+                raise ValueError(f"the weight must have the shape {list(shape)}, not {quoted(list(step.weight.shape))}")
+            return _reached(step.rulebook, step.inverse, x), (step.channels,)
+        case graph.Pool():
+            return _reached(step.rulebook, False, x), (channels,)
+        case graph.Concatenate():
+            for part in inputs:
+                _require_on(sites, part)
+            return sites, (sum(part.shape[1] for part in inputs),)
+        case graph.Dense():
+            return None, _holding(step.shape, sites.batch_size * math.prod(sites.shape) * channels)
+    return sites, (channels,)
+
+
+def _check_vectors(step: Any, channels: int) -> None:
+    for name, vector in vars(step).items():
+        if isinstance(vector, torch.Tensor) and vector.shape != (channels,):
+            raise ValueError(f"the {name} must have the shape [{channels}], not {quoted(list(vector.shape))}")
+
+
+def _check_epilogue(epilogue: graph.Epilogue, node: Node) -> None:
+    _check_vectors(epilogue, node.shape[1])
+    if (residual := epilogue.residual) is not None:
+        _require_on(node.sites, residual)
+        if residual.shape != node.shape:
+            raise ValueError(f"{residual.shape[1]} channels are added to {node.shape[1]}")

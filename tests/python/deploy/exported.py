@@ -1,0 +1,184 @@
+"""Models to export, and ways to run their files."""
+
+import json
+import os
+import subprocess
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import nn
+
+import spconv.pytorch as sp
+from spconv import models
+
+PROGRAM = os.environ.get("SPCONV_EXAMPLE")
+needs_program = pytest.mark.skipif(
+    not PROGRAM, reason="SPCONV_EXAMPLE does not name the C++ example; make test sets it"
+)
+
+# Written by the first release of the format, from with_fixed_weights(Assorted()). Never write it again.
+VERSION_1 = Path(__file__).parents[1] / "data" / "version1.safetensors"
+LIMITS = {"max_voxels": 900, "max_points": 1000}
+
+
+def voxelize():
+    return sp.Voxelize([0.25, 0.25, 0.25], [-4, -4, -6, 4, 4, 6], max_num_points_per_voxel=2)
+
+
+def cloud(points, seed):
+    """Clumps, so that voxels have neighbours and some hold several points. A few points are out of range."""
+    generator = torch.Generator().manual_seed(seed)
+    centres = (torch.rand(12, 4, generator=generator) - 0.5) * torch.tensor([8, 8, 12, 1])
+    return centres[torch.arange(points) % 12] + 0.3 * torch.randn(points, 4, generator=generator)
+
+
+class Assorted(nn.Module):
+    """Every kind of step, and every way to write one."""
+
+    def __init__(self):
+        super().__init__()
+        self.voxelize = voxelize()
+        self.first = sp.SubMConv3d(4, 3, (1, 3, 3), dilation=(1, 1, 2))
+        self.pointwise = sp.SubMConv3d(3, 5, 1)
+        self.norm, self.late_norm = nn.BatchNorm1d(5), nn.BatchNorm1d(8, affine=False)
+        self.down = sp.SparseConv3d(8, 2, 2, 2, indice_key="down")
+        self.up = sp.SparseInverseConv3d(2, 5, 2, "down", bias=False)
+        self.spread = sp.SparseConvTranspose3d(2, 2, (3, 1, 1), (2, 1, 1), (1, 0, 0))
+        self.average, self.largest = sp.SparseAvgPool3d(3, 2, 1), sp.SparseMaxPool3d(2, floor_at_zero=False)
+        self.floored = sp.SparseMaxPool3d(4)
+        self.head = nn.Linear(5, 2)
+
+    def forward(self, points):
+        x = self.first(self.voxelize(points))
+        wide = self.norm(self.pointwise(x).features).relu_()
+        joined = torch.relu(self.late_norm(torch.cat([x.features, wide], 1)))
+        coarse = self.down(x.replace_feature(joined))
+        fine = self.up(coarse).features
+        before = fine.clone()
+        fine += wide
+        pooled = self.largest(self.average(self.spread(coarse))).dense()
+        return {
+            "fine": x.replace_feature(fine),
+            "rows": [before, self.head(fine + fine) + 1],
+            "map": pooled.view(len(pooled), -1, *pooled.shape[3:]),
+            "last": self.floored(coarse).dense(channels_first=False),
+            "stride": 8,
+        }
+
+
+def with_fixed_weights(model):
+    for i, (name, tensor) in enumerate(sorted(model.state_dict().items())):
+        values = (torch.arange(tensor.numel()) * 7 + i) % 11 / 8
+        tensor.copy_((values + 0.5 if name.endswith("running_var") else values - 0.625).view(tensor.shape))
+    return model.eval()
+
+
+def after_voxelizer(*layers):
+    return sp.SparseSequential(voxelize(), *layers)
+
+
+MODELS = {
+    "sequential": lambda: after_voxelizer(models.SECOND(4, (8, 8, 16, 8, 8))),
+    "residual": lambda: after_voxelizer(models.CenterPoint(4, (8, 8, 16, 8, 8))),
+    "unet": lambda: after_voxelizer(models.MinkUNet(4, (8, 8, 16), (16, 8))),
+    "pooled": lambda: after_voxelizer(models.DOPSUNet(4, (8, 16))),
+    "assorted": Assorted,
+    "summed": lambda: after_voxelizer(
+        sp.SubMConv3d(4, 8, 3), sp.SparseSumPool3d(3, 2, 1), sp.SubMConv3d(8, 8, 3), sp.pool.SparseMaxPool(3, subm=True)
+    ),
+}
+
+
+def trained(model, device="cpu", dtype=torch.float32):
+    """Its norms fit the data, so that the input still shows in the last layer."""
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm1d):
+            norm.momentum = 1.0
+            if norm.affine:
+                nn.init.uniform_(norm.weight, 0.5, 1.5)
+                nn.init.uniform_(norm.bias, -0.5, 0.5)
+    with torch.no_grad():
+        model(cloud(600, 0))
+    return model.eval().to(device, dtype)
+
+
+def run_program(file, clouds, device, folder, *options):
+    scans = [folder / f"{i}.bin" for i in range(len(clouds))]
+    for scan, points in zip(scans, clouds, strict=True):
+        points.numpy().tofile(scan)
+    command = [PROGRAM, file, *scans, "--output", folder / "out", *options, *(["--cpu"] if device == "cpu" else [])]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 or result.stdout.startswith("CPU") == (device == "cpu"), result
+    return result
+
+
+def by_name(result, path=""):
+    if isinstance(result, (torch.Tensor, sp.SparseConvTensor)):
+        return {path[1:] or "output": result}
+    items = (
+        result.items() if isinstance(result, dict) else enumerate(result) if isinstance(result, (list, tuple)) else ()
+    )
+    return {name: value for key, item in items for name, value in by_name(item, f"{path}.{key}").items()}
+
+
+def assert_saved(folder, result, dtype):
+    for name, expected in by_name(result).items():
+        if isinstance(expected, sp.SparseConvTensor):
+            assert np.array_equal(np.load(folder / "out" / f"{name}.indices.npy"), expected.indices.cpu().numpy())
+            expected = expected.features
+        actual, expected = torch.from_numpy(np.load(folder / "out" / f"{name}.npy")).double(), expected.cpu().double()
+        assert actual.shape == expected.shape, name
+        # The two round at different places, through up to 21 layers.
+        share = 2e-5 if dtype is torch.float32 else 4 * torch.finfo(dtype).eps
+        assert (actual - expected).norm() <= share * expected.norm(), name
+
+
+def assert_equals_eager(model, file, clouds, device, folder, *options, dtype=torch.float32):
+    result = run_program(file, clouds, device, folder, *options)
+    assert result.returncode == 0, result.stderr
+    with torch.no_grad():
+        assert_saved(folder, model([points.to(device) for points in clouds]), dtype)
+    return result.stdout
+
+
+def contents(file):
+    with safe_open(file, "pt") as opened:
+        return json.loads(opened.metadata()["network"]), {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+
+
+class Then(sp.SparseModule):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def write(file, network, tensors, version=2):
+    """A file with a true checksum, whatever it says."""
+    structure = network if isinstance(network, str) else json.dumps(network)
+    data = b"".join(tensors[name].view(torch.uint8).numpy().tobytes() for name in sorted(tensors))
+    crc = zlib.crc32(structure.encode() + data)
+    save_file(tensors, file, {"spconv_version": str(version), "network": structure, "crc32": str(crc)})
+
+
+def assert_same_results(actual, expected, share=2e-5):
+    actual, expected = by_name(actual), by_name(expected)
+    assert list(actual) == list(expected)
+    for name, (a, b) in zip(actual, zip(actual.values(), expected.values(), strict=True), strict=True):
+        if isinstance(b, sp.SparseConvTensor):
+            assert torch.equal(a.indices, b.indices) and a.spatial_shape == b.spatial_shape, name
+        a, b = (getattr(x, "features", x).detach().double() for x in (a, b))
+        assert a.shape == b.shape and (a - b).norm() <= share * b.norm(), name
+
+
+def damaged(data, generator):
+    """With a few bytes replaced, removed or put in."""
+    start = generator.randrange(len(data))
+    return data[:start] + generator.randbytes(generator.randrange(4)) + data[start + generator.randrange(1, 4) :]
