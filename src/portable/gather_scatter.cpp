@@ -1,41 +1,126 @@
-// The dataflow that takes every dtype and device: for each tap, gather, library GEMM, scatter-add. Sums are kept in
-// fp32 or fp64, and a tap has each row at most once, so the additions need no atomics and have a fixed order.
+// The dataflow that takes every dtype and device: gather, a library GEMM for each tap, and a sum of the products by
+// row. Sums are kept in fp32 or fp64. Each row fetches its own products, so there are no atomics and the order is
+// fixed.
 #include <algorithm>
 
 #include "bytes.h"
+#include "cpu/convolution.h"
 #include "cuda_entry.h"
 #include "dataflow.h"
 #include "portable/affine.h"
 #include "portable/for_each.h"
+#include "portable/packs.h"
 #include "portable/pair_lists.h"
 #include "require.h"
 
 namespace spconv::detail {
 
 namespace {
-template <class T, class Operand>
-struct Gather {
-  const T* values;
-  const int32_t* rows;
-  int64_t count;
-  int width;
-  Operand* gathered;
+constexpr int kPairsPerThread = 4;
+constexpr int kPairAlignment = 8;  // lets every tap's matrices begin on 16 bytes
 
-  SPCONV_HD void operator()(int64_t pair, int column) const {
-    gathered[pair * width + column] =
-        pair < count ? static_cast<Operand>(values[int64_t{rows[pair]} * width + column]) : Operand{};
+// cuBLAS gets the weight gradient wrong in 16 bits when the number of pairs is just past a multiple of 128.
+constexpr int kPaddedPairs = 256;
+
+// Memory for speed: every further round of products costs a pass over the sums.
+constexpr int kProductsPerRow = 8;
+constexpr int64_t kProductBytes = int64_t{2} << 30;
+constexpr int64_t kGatherBytes = 256 << 20;
+
+// Some taps, with their pairs laid end to end.
+struct Batch {
+  static constexpr int kMost = 32;
+
+  int size = 0;
+  int taps[kMost] = {};
+  int32_t counts[kMost] = {};
+  int64_t starts[kMost + 1] = {};  // pairs up to the next start are padding
+  int32_t skipped[kMost] = {};     // pairs at the head of the tap's list that are not here
+
+  int64_t pairs() const { return starts[size]; }
+  int64_t padded(int i) const { return starts[i + 1] - starts[i]; }
+
+  // Which of the taps a position belongs to.
+  SPCONV_HD int find(int64_t position) const {
+    int i = 0;
+    SPCONV_UNROLL
+    for (int step = kMost / 2; step > 0; step /= 2) i += i + step < size && starts[i + step] <= position ? step : 0;
+    return i;
   }
 };
 
-template <class W>
-struct ScatterAdd {
-  const W* products;
-  const int32_t* rows;
-  int width;
-  W* sums;
+struct TapPairs {
+  int tap;
+  int32_t count, skipped;
+};
 
-  SPCONV_HD void operator()(int64_t pair, int column) const {
-    sums[int64_t{rows[pair]} * width + column] += products[pair * width + column];
+// Each batch has at most `room` pairs, padding included, or else one tap.
+std::vector<Batch> batches_of(const std::vector<TapPairs>& taps, int multiple, int64_t room) {
+  std::vector<Batch> batches;
+  for (const TapPairs& each : taps) {
+    const int64_t padded = round_up(int64_t{each.count}, multiple);
+    if (batches.empty() || batches.back().size == Batch::kMost || batches.back().pairs() + padded > room) {
+      batches.emplace_back();
+    }
+    Batch& batch = batches.back();
+    batch.taps[batch.size] = each.tap;
+    batch.counts[batch.size] = each.count;
+    batch.skipped[batch.size] = each.skipped;
+    batch.starts[batch.size + 1] = batch.pairs() + padded;
+    ++batch.size;
+  }
+  return batches;
+}
+
+int64_t most_pairs(const std::vector<Batch>& batches) {
+  int64_t most = 0;
+  for (const Batch& batch : batches) most = std::max(most, batch.pairs());
+  return most;
+}
+
+// Where the products of a batch will lie among those of its round: entries[tap of the round, row], or -1.
+struct Slots {
+  int32_t* entries = nullptr;
+  int64_t rows = 0;
+  int64_t first = 0;
+};
+
+template <class T, class Operand, int N>
+struct Gather {
+  PairLists pairs;
+  Batch batch;
+  bool of_y;
+  const Pack<T, N>* values;
+  int packs;
+  Pack<Operand, N>* gathered;
+  Slots slots;
+
+  SPCONV_HD void operator()(int64_t run, int pack) const {
+    const int64_t position = run * kPairsPerThread;
+    const int i = batch.find(position);
+    const int64_t first = position - batch.starts[i];
+    const int64_t left = batch.counts[i] - first;
+    const int32_t* rows = (of_y ? pairs.y_rows(batch.taps[i]) : pairs.x_rows(batch.taps[i])) + batch.skipped[i] + first;
+    Pack<T, N> loaded[kPairsPerThread];
+    SPCONV_UNROLL
+    for (int p = 0; p < kPairsPerThread; ++p) {
+      loaded[p] = p < left ? values[int64_t{rows[p]} * packs + pack] : Pack<T, N>{};
+    }
+    if (slots.entries != nullptr) {
+      const int32_t* y_rows = pairs.y_rows(batch.taps[i]) + first;
+      SPCONV_ROLLED
+      for (int p = pack; p < kPairsPerThread && p < left; p += packs) {
+        slots.entries[i * slots.rows + y_rows[p]] = static_cast<int32_t>(slots.first + position + p);
+      }
+    }
+    SPCONV_UNROLL
+    for (int p = 0; p < kPairsPerThread; ++p) {
+      if constexpr (std::is_same_v<T, Operand>) {
+        gathered[(position + p) * packs + pack] = loaded[p];
+      } else {
+        gathered[(position + p) * packs + pack] = {{widen(loaded[p].values[0])}};
+      }
+    }
   }
 };
 
@@ -49,30 +134,70 @@ struct FindAffine {
   }
 };
 
-template <class T>
-struct Finish {
-  const Wide<T>* sums;
-  const Affine<Wide<T>>* affines;
-  const T* residual;
-  bool relu;
-  int width;
-  T* y;
+// Adds a round's products to `earlier`, which may be null. The last round writes y, and the others `sums`.
+template <class T, int N>
+struct AddProducts {
+  using W = Wide<T>;
+  static constexpr int kInFlight = 7;
 
-  SPCONV_HD void operator()(int64_t row, int column) const {
-    const int64_t i = row * width + column;
-    Wide<T> value = sums[i] * affines[column].scale + affines[column].shift;
-    if (residual != nullptr) value += widen(residual[i]);
-    y[i] = T(relu && value < 0 ? 0 : value);
+  const Pack<W, N>* earlier;
+  const Pack<W, N>* products;
+  const int32_t* slots;
+  int taps;
+  int64_t rows;
+  int packs;
+  Pack<W, N>* sums;
+  const Affine<W>* affines;  // null if they would change nothing
+  const Pack<T, N>* residual;
+  bool relu;
+  Pack<T, N>* y;
+
+  SPCONV_HD void operator()(int64_t row, int pack) const {
+    const int64_t at = row * packs + pack;
+    Pack<W, N> sum = earlier != nullptr ? earlier[at] : Pack<W, N>{};
+    SPCONV_ROLLED
+    for (int first = 0; first < taps; first += kInFlight) {
+      Pack<W, N> terms[kInFlight];
+      SPCONV_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int64_t slot = first + i < taps ? slots[(first + i) * rows + row] : -1;
+        terms[i] = slot >= 0 ? products[slot * packs + pack] : Pack<W, N>{};
+      }
+      SPCONV_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        SPCONV_UNROLL
+        for (int c = 0; c < N; ++c) sum.values[c] += terms[i].values[c];
+      }
+    }
+    if (y == nullptr) {
+      sums[at] = sum;
+      return;
+    }
+    Pack<T, N> result = residual != nullptr ? residual[at] : Pack<T, N>{};
+    SPCONV_UNROLL
+    for (int c = 0; c < N; ++c) {
+      W value = sum.values[c];
+      if (affines != nullptr) value = value * affines[pack * N + c].scale + affines[pack * N + c].shift;
+      value += widen(result.values[c]);
+      result.values[c] = T(relu && value < 0 ? 0 : value);
+    }
+    y[at] = result;
   }
 };
 
+// `sums` is [out, taps + 1, in]. The last of those matrices is a second part of the centre's.
 template <class W>
-struct Convert {
+struct StoreWeightGradient {
   const W* sums;
+  int taps, centre, in;
   DType dtype;
   void* target;
 
-  SPCONV_HD void operator()(int64_t i) const { store_as(target, dtype, i, sums[i]); }
+  SPCONV_HD void operator()(int64_t line, int column) const {
+    const int64_t out = line / taps, tap = line - out * taps;
+    const W* own = sums + out * (taps + 1) * in + column;
+    store_as(target, dtype, line * in + column, own[tap * in] + (tap == centre ? own[int64_t{taps} * in] : 0));
+  }
 };
 
 // The dtype in which the device's GEMM takes its operands.
@@ -90,57 +215,102 @@ void multiply(const Context& context, [[maybe_unused]] const Convolution& conv, 
   context.cpu_gemm(gemm);
 }
 
-// Rows from `count` to `padded` are zeros.
+// The rows of x or of y's gradient that the batch's pairs name, with zeros for its padding.
 template <class T>
-void gather(const Context& context, DType operand, const void* values, const int32_t* rows, int64_t count,
-            int64_t padded, int width, void* gathered) {
-  const auto run = [&](auto* target) {
-    using Operand = std::remove_pointer_t<decltype(target)>;
-    for_each_cell(context, padded, width,
-                  Gather<T, Operand>{static_cast<const T*>(values), rows, count, width, target});
+void gather(const Context& context, DType operand, const PairLists& pairs, const Batch& batch, bool of_y,
+            const void* values, int width, void* gathered, const Slots& slots = {}) {
+  const auto run = [&](auto element, auto length) {
+    using Operand = decltype(element);
+    constexpr int N = decltype(length)::value;
+    for_each_cell(context, batch.pairs() / kPairsPerThread, width / N,
+                  Gather<T, Operand, N>{pairs, batch, of_y, static_cast<const Pack<T, N>*>(values), width / N,
+                                        static_cast<Pack<Operand, N>*>(gathered), slots});
   };
-  size_of(operand) == sizeof(T) ? run(static_cast<T*>(gathered)) : run(static_cast<Wide<T>*>(gathered));
+  if (size_of(operand) != sizeof(T)) return run(Wide<T>{}, std::integral_constant<int, 1>{});
+  with_pack<T>(width, [&](auto length) { run(T{}, length); });
 }
 
-template <class W>
-Buffer<W> zeros(const Context& context, int64_t size) {
-  Buffer<W> buffer(context, size);
-  fill_bytes(context, buffer.on(context), 0, size * sizeof(W));
-  return buffer;
+// The tap at which every row reads itself, so that x is its own gathered copy; or -1.
+int identity_tap(const Context& context, const Convolution& conv, const Table& table, DType operand) {
+  const int centre = conv.rulebook->submanifold().centre;
+  const bool is_identity = centre >= 0 && operand == conv.dtype && &table == &conv.rulebook->table() &&
+                           table.host_pair_counts(context)[centre] == table.rows();
+  return is_identity ? centre : -1;
 }
 
+// The taps that have pairs, but for one.
+std::vector<TapPairs> taps_in_use(const PairLists& pairs, const std::vector<int32_t>& counts, int left_out) {
+  std::vector<TapPairs> taps;
+  for (int tap = 0; tap < pairs.taps(); ++tap) {
+    if (tap != left_out && counts[pairs.list_of(tap)] > 0) taps.push_back({tap, counts[pairs.list_of(tap)], 0});
+  }
+  return taps;
+}
+
+// A round of taps has its products in memory together, and is gathered in batches.
 template <class T>
 void run(const Context& context, const Convolution& conv, const Product& product) {
   using W = Wide<T>;
   const Table& table = product.table;
+  const int64_t rows = table.rows();
   const int in = product.weight.in_channels;
   const int out = product.weight.out_channels;
   const DType operand = operand_dtype(context, conv.dtype);
+  const int64_t line_bytes = int64_t{in} * size_of(operand);
   const PairLists pairs(context, table, false);
-  const std::vector<int32_t>& counts = table.host_pair_counts(context);
-  // With a capacity, memory may not depend on the sites.
-  const int64_t most = table.count() ? table.rows() : *std::max_element(counts.begin(), counts.end());
+  const int identity = table.count() ? -1 : identity_tap(context, conv, table, operand);
+  const std::vector<TapPairs> taps = taps_in_use(pairs, table.host_pair_counts(context), identity);
+
+  // With a capacity, memory may not depend on the sites: a round is then about as large as one full tap.
+  const int64_t full_tap = round_up(rows, kPairAlignment);
+  const int64_t room =
+      table.count() ? full_tap : std::min<int64_t>(kProductsPerRow * table.pitch(), kProductBytes / (out * sizeof(W)));
+  std::vector<Batch> rounds = batches_of(taps, kPairAlignment, room);
+  if (rounds.empty()) rounds.emplace_back();
+  const int64_t most = table.count() ? full_tap : most_pairs(rounds);
+  const int64_t gather_room = std::min(most, std::max(kGatherBytes / line_bytes, full_tap));
 
   const Bytes weight = pack_weight(context, product.weight, operand, in);
-  const Bytes gathered(context, most * in * size_of(operand));
-  const Buffer<W> products(context, most * out);
-  const Buffer<W> sums = zeros<W>(context, table.rows() * out);
-  for (int tap = 0; tap < table.taps(); ++tap) {
-    const int64_t count = counts[pairs.list_of(tap)];
-    if (count == 0) continue;
-    gather<T>(context, operand, product.x, pairs.x_rows(tap), count, count, in, gathered.on(context));
+  const auto multiply_tap = [&](int tap, int64_t count, const void* x, W* products) {
     multiply(context, conv,
-             {operand, count, out, in, gathered.on(context), in, false,
-              weight.on(context) + int64_t{tap} * in * size_of(operand), int64_t{table.taps()} * in, true,
-              products.on(context), out});
-    for_each_cell(context, count, out, ScatterAdd<W>{products.on(context), pairs.y_rows(tap), out, sums.on(context)});
-  }
-
+             {operand, count, out, in, x, in, false, weight.on(context) + tap * line_bytes, int64_t{table.taps()} * in,
+              true, products, out});
+  };
+  const Buffer<W> sums(context, identity >= 0 || rounds.size() > 1 || table.count() ? rows * out : 0);
+  const Buffer<W> products(context, most * out);
+  const Bytes gathered(context, gather_room * line_bytes);
+  const Buffer<int32_t> slots(context, std::min(table.taps(), Batch::kMost) * rows);
   const Buffer<Affine<W>> affines(context, out);
-  for_each(context, out, FindAffine<W>{product.epilogue, affines.on(context)});
-  for_each_cell(context, table.rows(), out,
-                Finish<T>{sums.on(context), affines.on(context), static_cast<const T*>(product.epilogue.residual),
-                          product.epilogue.relu, out, static_cast<T*>(product.y)});
+  const bool is_affine = has_affine(product.epilogue);
+  if (is_affine) for_each(context, out, FindAffine<W>{product.epilogue, affines.on(context)});
+  if (identity >= 0) multiply_tap(identity, rows, product.x, sums.on(context));
+
+  auto next = taps.begin();
+  for (const Batch& round : rounds) {
+    Slots own{slots.on(context), rows, 0};
+    for (const Batch& batch : batches_of({next, next + round.size}, kPairAlignment, gather_room)) {
+      fill_bytes(context, own.entries, 0xff, batch.size * rows * sizeof(int32_t));
+      gather<T>(context, operand, pairs, batch, false, product.x, in, gathered.on(context), own);
+      for (int i = 0; i < batch.size; ++i) {
+        multiply_tap(batch.taps[i], batch.counts[i], gathered.on(context) + batch.starts[i] * line_bytes,
+                     products.on(context) + (own.first + batch.starts[i]) * out);
+      }
+      own.entries += batch.size * rows;
+      own.first += batch.pairs();
+    }
+    next += round.size;
+
+    with_pack<W>(out, [&](auto length) {
+      constexpr int N = decltype(length)::value;
+      auto* const own_sums = reinterpret_cast<Pack<W, N>*>(sums.on(context));
+      for_each_cell(context, rows, out / N,
+                    AddProducts<T, N>{identity >= 0 || &round != &rounds.front() ? own_sums : nullptr,
+                                      reinterpret_cast<const Pack<W, N>*>(products.on(context)), slots.on(context),
+                                      round.size, rows, out / N, own_sums, is_affine ? affines.on(context) : nullptr,
+                                      static_cast<const Pack<T, N>*>(product.epilogue.residual), product.epilogue.relu,
+                                      &round == &rounds.back() ? static_cast<Pack<T, N>*>(product.y) : nullptr});
+    });
+  }
 }
 
 template <class T>
@@ -150,31 +320,49 @@ void run(const Context& context, const Convolution& conv, const WeightProduct& p
   const int in = conv.in_channels;
   const int out = conv.out_channels;
   const DType operand = operand_dtype(context, conv.dtype);
+  const int bytes = size_of(operand);
   const PairLists pairs(context, table, conv.inverse);
-  const std::vector<int32_t>& counts = table.host_pair_counts(context);
-  // cuBLAS 13.1 on Hopper gets this product wrong in 16 bits when the number of pairs is just past a multiple of 128.
-  const int multiple = context.is_cuda() ? 256 : 1;
-  const int64_t most = round_up(int64_t{*std::max_element(counts.begin(), counts.end())}, multiple);
+  const int identity = identity_tap(context, conv, table, operand);
+  std::vector<TapPairs> taps = taps_in_use(pairs, table.host_pair_counts(context), identity);
 
-  const Bytes x(context, most * in * size_of(operand));
-  const Bytes y_grad(context, most * out * size_of(operand));
-  const int64_t pitch = int64_t{table.taps()} * in;
-  const Buffer<W> sums = zeros<W>(context, out * pitch);
-  for (int tap = 0; tap < table.taps(); ++tap) {
-    const int64_t count = counts[pairs.list_of(tap)];
-    if (count == 0) continue;
-    const int64_t padded = round_up(count, multiple);
-    gather<T>(context, operand, product.x, pairs.x_rows(tap), count, padded, in, x.on(context));
-    gather<T>(context, operand, product.y_grad, pairs.y_rows(tap), count, padded, out, y_grad.on(context));
+  const int64_t pitch = int64_t{table.taps() + 1} * in;
+  const Buffer<W> sums(context, out * pitch);
+  fill_bytes(context, sums.on(context), 0, out * pitch * sizeof(W));
+  const auto multiply_tap = [&](int tap, int64_t count, const void* x, const void* y_grad) {
     multiply(context, conv,
-             {operand, out, in, padded, y_grad.on(context), out, true, x.on(context), in, false,
-              sums.on(context) + int64_t{tap} * in, pitch});
+             {operand, out, in, count, y_grad, out, true, x, in, false, sums.on(context) + int64_t{tap} * in, pitch});
+  };
+  if (identity >= 0) {  // only the last few of its pairs are gathered, for the sake of their padding
+    const auto rest = static_cast<int32_t>(table.rows() % kPaddedPairs);
+    const auto whole = static_cast<int32_t>(table.rows() - rest);
+    if (whole > 0) multiply_tap(table.taps(), whole, product.x, product.y_grad);
+    if (rest > 0) taps.push_back({identity, rest, whole});
   }
-  for_each(context, out * pitch, Convert<W>{sums.on(context), conv.weight_dtype, product.weight_grad});
+
+  const std::vector<Batch> batches =
+      batches_of(taps, context.is_cuda() ? kPaddedPairs : kPairAlignment, kGatherBytes / (int64_t{in + out} * bytes));
+  const Bytes x(context, most_pairs(batches) * in * bytes);
+  const Bytes y_grad(context, most_pairs(batches) * out * bytes);
+  for (const Batch& batch : batches) {
+    gather<T>(context, operand, pairs, batch, false, product.x, in, x.on(context));
+    gather<T>(context, operand, pairs, batch, true, product.y_grad, out, y_grad.on(context));
+    for (int i = 0; i < batch.size; ++i) {
+      multiply_tap(batch.taps[i], batch.padded(i), x.on(context) + batch.starts[i] * in * bytes,
+                   y_grad.on(context) + batch.starts[i] * out * bytes);
+    }
+  }
+  for_each_cell(
+      context, int64_t{out} * table.taps(), in,
+      StoreWeightGradient<W>{sums.on(context), table.taps(), identity, in, conv.weight_dtype, product.weight_grad});
+}
+
+bool is_fused_on_cpu(const Context& context, const Convolution& conv) {
+  return !context.is_cuda() && conv.dataflow == Dataflow::kFused;
 }
 }  // namespace
 
 void gather_scatter(const Context& context, const Convolution& conv, const Product& product) {
+  if (is_fused_on_cpu(context, conv)) return cpu::fused(context, conv, product);
   require(
       !context.is_cuda() || !product.table.count(),
       "gather, GEMM, scatter-add waits for the device, so it takes no sites with a capacity and cannot be captured. "
@@ -183,6 +371,7 @@ void gather_scatter(const Context& context, const Convolution& conv, const Produ
 }
 
 void gather_scatter(const Context& context, const Convolution& conv, const WeightProduct& product) {
+  if (is_fused_on_cpu(context, conv)) return cpu::fused(context, conv, product);
   with_type(conv.dtype, [&](auto element) { run<decltype(element)>(context, conv, product); });
 }
 

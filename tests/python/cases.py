@@ -94,7 +94,7 @@ def paths(device):
     """Every way to run a convolution: (algo, kernel, row order). A kernel that cannot do a job is not taken."""
     fused = sp.ConvAlgo.MaskImplicitGemm
     if device == "cpu":
-        return [(fused, "auto", "auto")]
+        return [(sp.ConvAlgo.GatherScatter, "auto", "auto"), (fused, "auto", "auto")]
     forced = [(fused, kernel, order) for kernel in ("narrow", "mma", "wgmma") for order in ("natural", "sorted")]
     return [(sp.ConvAlgo.GatherScatter, "auto", "auto"), (fused, "auto", "auto"), *forced]
 
