@@ -178,6 +178,40 @@ def voxel_means(
     `ends` is int32 [batch]: where each cloud ends. A `max_points` of 0 takes every point. Does not wait for the device.
     """
 
+# The toolbox's kernels, which are not differentiable: _ops/rows.py says what they do, and adds their derivatives.
+
+def take_rows(values: Tensor, rows: Tensor, /) -> Tensor: ...
+def blend_rows(values: Tensor, table: Tensor, weights: Tensor, /) -> Tensor: ...
+def spread_rows(values: Tensor, table: Tensor, weights: Tensor, count: int, /) -> Tensor:
+    """The transpose of blend_rows, onto `count` rows."""
+
+def scale_rows(
+    values: Tensor, ids: Tensor, centres: Tensor | None, scales: Tensor, shifts: Tensor | None, /
+) -> Tensor: ...
+def sort_into_segments(ids: Tensor, count: int, /) -> tuple[Tensor, Tensor]: ...
+def sum_segments(values: Tensor, ids: Tensor, order: Tensor, starts: Tensor, mean: bool, /) -> Tensor: ...
+def segment_moments(values: Tensor, ids: Tensor, order: Tensor, starts: Tensor, /) -> tuple[Tensor, Tensor]: ...
+def max_segments(values: Tensor, order: Tensor, starts: Tensor, with_chosen: bool, /) -> tuple[Tensor, Tensor]: ...
+def find_rows(sites: Sites, indices: Tensor, /) -> Tensor:
+    """int32 [N]: the first row on each of int32 or int64 [N, 1 + ndim], or -1. They may lie outside the grid."""
+
+def find_samples(sites: Sites, /) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's sample; the same with -1 for rows that do not stand for their site; and the latter's segments."""
+
+def locate(
+    sites: Sites, positions: Tensor, stride: Sequence[int], features: Tensor | None, normalize: bool, may_wait: bool, /
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For float64 [N, 1 + ndim]: a table, its weights, and int32 [1]: the first bad position, or -1.
+
+    The table is [1, N], or to interpolate `features` [2^ndim, N]. With `may_wait`, a bad position is an error.
+    """
+
+def place_points(points: Tensor, ends: Sequence[int], origin: Sequence[int], /) -> tuple[Tensor, Tensor]:
+    """float64 positions and int32 indices, [N, 1 + ndim], of points in cells. `ends` says where each cloud ends."""
+
+def current_stream(tensor: Tensor, /) -> int:
+    """The address of the current stream on the tensor's device."""
+
 def chosen_kernel(
     features: Tensor,
     weight: Tensor,

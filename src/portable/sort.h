@@ -1,6 +1,7 @@
-// Sorting and scanning on the context's device: CUB on CUDA. At most kMaxRows elements.
+// Sorting, scanning and searching on the context's device: CUB on CUDA. At most kMaxRows elements.
 #pragma once
 
+#include "portable/portable.h"
 #include "spconv/context.h"
 
 namespace spconv::detail {
@@ -10,5 +11,20 @@ void sort_pairs(const Context& context, Buffer<uint64_t>& keys, Buffer<int32_t>&
 
 // Replaces each value by the sum of it and those before it.
 void inclusive_sum(const Context& context, int32_t* values, int64_t count);
+
+// How many of the values are below `bound`.
+template <class T>
+SPCONV_HD int64_t count_below(const T* ascending, int64_t count, int64_t bound) {
+  int64_t low = 0;
+  while (low < count) {
+    const int64_t middle = (low + count) / 2;
+    if (static_cast<int64_t>(ascending[middle]) < bound) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
 
 }  // namespace spconv::detail

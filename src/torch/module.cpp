@@ -11,6 +11,7 @@
 #include "pooling.h"
 #include "record.h"
 #include "rulebook.h"
+#include "toolbox.h"
 #include "voxelizer.h"
 #include "watchers.h"
 
@@ -247,6 +248,7 @@ PYBIND11_MODULE(_C, module) {
   define_pooling_and_dense(module);
   define_voxelizer(module);
   define_watchers(module.ptr());
+  define_toolbox(module);
 }
 
 }  // namespace spconv::pytorch

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
 from spconv.pytorch._ops.eager_only import eager_only
-from spconv.pytorch.core import SparseConvTensor, _check_features
+from spconv.pytorch._toolbox.union import on_union
+from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.ops import indice_maxpool
 
 __all__ = [
@@ -57,45 +60,17 @@ def indice_inverse_conv(
     return ops.indice_conv(features, filters, indice_pairs, indice_pair_num, num_activate_out, inverse=True, algo=algo)
 
 
-def _cells(indices: Tensor, shape: list[int]) -> Tensor:
-    """Each site's position in the flattened batch."""
-    cells = indices[:, 0].long()
-    for axis, size in enumerate(shape, 1):
-        cells = cells * size + indices[:, axis]
-    return cells
-
-
 @eager_only
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """The sum over the union of the tensors' sites, in ascending order.
 
     The result keeps the rulebooks of an operand that has exactly its rows, if there is one.
     """
-    if not tens:
-        raise ValueError("sparse_add needs at least one tensor")
-    _check_features("sparse_add", *tens)
-    kinds = [(x.spatial_shape, x.batch_size, x.features.shape[1], str(x.features.device)) for x in tens]
-    if any(kind != kinds[0] for kind in kinds):
-        raise ValueError(f"sparse_add needs equal (spatial_shape, batch_size, channels, device), got {kinds}")
-
-    rows, indices = zip(*(x._sites()[1].distinct() for x in tens), strict=True)
-    all_indices = torch.cat(indices)
-    cells, targets = torch.unique(_cells(all_indices, tens[0].spatial_shape), return_inverse=True)
-    union = all_indices.new_empty(len(cells), all_indices.shape[1])
-    union[targets] = all_indices
-
-    # One operand at a time: no row is then written twice at once, so the order of the sum is fixed.
-    counts = [len(r) for r in rows]
-    addends = torch.cat([x.features.index_select(0, r) for x, r in zip(tens, rows, strict=True)])
-    dtype = addends.dtype
-    addends = addends.float() if dtype in (torch.float16, torch.bfloat16) else addends
-    total = addends.new_zeros(len(cells), addends.shape[1])
-    for target, addend in zip(targets.split_with_sizes(counts), addends.split_with_sizes(counts), strict=True):
-        total.index_add_(0, target, addend)
-
-    out = tens[0].replace_feature(total.to(dtype))
-    out.indices = union
-    out.indice_dict = next((x.indice_dict for x in tens if len(x.features) == len(union) and out._has_sites_of(x)), {})
+    out, (total, *others) = on_union("sparse_add", tens, same_channels=True)
+    dtype = reduce(torch.promote_types, (part.dtype for part in others), total.dtype)
+    if len(others) > 1 and dtype in (torch.float16, torch.bfloat16):  # one addition rounds only once as it is
+        total = total.float()
+    out._features = sum(others, total).to(dtype) if others else total.clone()
     return out
 
 

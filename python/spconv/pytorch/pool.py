@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer
 from spconv.pytorch._ops.backend import Backend, current, is_traced
-from spconv.pytorch._ops.eager_only import eager_only
 from spconv.pytorch._ops.operations import AveragePool, MaxPool, Pool, SumPool
 from spconv.pytorch._sparse.entries import Entry
 from spconv.pytorch._sparse.pairs import pairs_of, rulebook_of
 from spconv.pytorch._sparse.sites import Route
 from spconv.pytorch._sparse.window import Size
-from spconv.pytorch._toolbox.reduce import sum_rows, widened
+from spconv.pytorch._toolbox.samples import PoolSamples
 from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse
 from spconv.pytorch.modules import SparseModule
 
@@ -154,28 +152,29 @@ class _SparseSumPool(_WithAxes):
         return SumPool(features, route)
 
 
-def _samples(x: SparseConvTensor) -> tuple[Tensor, ...]:
-    """The features of each sample, with one row for each site."""
-    _check_sparse("global pooling", x)
-    sites = x._sites()[1]
-    rows, indices = sites.distinct()
-    counts = torch.bincount(indices[:, 0], minlength=sites.batch_size)
-    return x._features.index_select(0, rows).split_with_sizes(counts.tolist())
+class _GlobalPool(SparseModule):
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        """From features [rows, channels] to a plain [batch, channels] tensor."""
+        return current().layer(self, self._run, input)
+
+    def _run(self, backend: Backend, x: SparseConvTensor) -> Tensor:
+        reduce = self._reduction()
+        (_check_features if reduce == "sum" else _check_sparse)("global pooling", x)
+        return backend.run(PoolSamples(x._features, backend.snapshot(x)[1], reduce))
+
+    def _reduction(self) -> str:
+        raise NotImplementedError
 
 
-class SparseGlobalMaxOrAvgPool(SparseModule):
+class SparseGlobalMaxOrAvgPool(_GlobalPool):
     """The mean or the maximum over each sample's sites, as a plain [batch, channels] tensor; 0 without sites."""
 
     def __init__(self, is_mean: bool, name: str | None = None) -> None:
         SparseModule.__init__(self, name)
         self.is_mean = is_mean
 
-    @eager_only
-    def forward(self, input: SparseConvTensor) -> Tensor:
-        def pooled(rows: Tensor) -> Tensor:
-            return rows.mean(0) if self.is_mean else rows.max(0).values
-
-        return torch.stack([pooled(rows) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in _samples(input)])
+    def _reduction(self) -> str:
+        return "mean" if self.is_mean else "max"
 
 
 class SparseGlobalMaxPool(SparseGlobalMaxOrAvgPool):
@@ -190,20 +189,14 @@ class SparseGlobalAvgPool(SparseGlobalMaxOrAvgPool):
     __init__, is_mean = SparseModule.__init__, True
 
 
-class SparseGlobalSumPool(SparseModule):
+class SparseGlobalSumPool(_GlobalPool):
     """The sum over each sample's sites, as a plain [batch, channels] tensor.
 
     Under autocast it is fp32, since a sum over a whole sample soon exceeds fp16's range.
     """
 
-    @eager_only
-    def forward(self, input: SparseConvTensor) -> Tensor:
-        _check_features("global pooling", input)
-        rows, indices = input._sites()[1].distinct()
-        features = input._features
-        if torch.is_autocast_enabled(features.device.type):
-            features = widened(features)
-        return sum_rows(features, rows, indices[:, 0], input.batch_size, ascending=True)
+    def _reduction(self) -> str:
+        return "sum"
 
 
 class SparseMaxPool1d(_SparseMaxPool):

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._ops.rows import take_rows
+from spconv.pytorch._toolbox.union import on_union
 from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse
 from spconv.pytorch.functional import sparse_add
 from spconv.pytorch.modules import SparseModule
@@ -27,12 +29,14 @@ def prune(x: SparseConvTensor, mask: Tensor) -> SparseConvTensor:
     if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"mask must be a bool tensor, got {found}")
-    indices = x._sites()[1].native.indices()
-    if mask.shape != (len(indices),):
-        raise ValueError(f"mask must be [{len(indices)}], a value for each row, got {list(mask.shape)}")
-    rows = mask.to(indices.device).nonzero()[:, 0]
-    out = x.replace_feature(x.features.index_select(0, rows))
-    out.indices, out.indice_dict = indices[rows], {}
+    sites = x._sites()[1]
+    sites.validate()
+    if mask.shape != (sites.rows,):
+        raise ValueError(f"mask must be [{sites.rows}], a value for each row, got {list(mask.shape)}")
+    indices = x.indices.int()
+    rows = mask.to(indices.device).nonzero().view(-1).int()
+    out = x.replace_feature(take_rows(x._features, rows))
+    out.indices, out.indice_dict = take_rows(indices, rows), {}
     return out
 
 
@@ -46,7 +50,6 @@ def union(*tensors: SparseConvTensor, concatenate: bool = False) -> SparseConvTe
     _check_features("union", *tensors)
     if not concatenate:
         return sparse_add(*tensors)
-    widths = [x.features.shape[1] for x in tensors]
-    margins = [(sum(widths[:i]), sum(widths[i + 1 :])) for i in range(len(tensors))]
-    pad = torch.nn.functional.pad
-    return sparse_add(*(x.replace_feature(pad(x.features, m)) for x, m in zip(tensors, margins, strict=True)))
+    out, parts = on_union("union", tensors, same_channels=False)
+    out._features = torch.cat(parts, 1)
+    return out

@@ -15,7 +15,7 @@ ARGUMENTS = {
     "Conv": (4, 4, 3),
     "Global": (),
     "Pool": (2,),
-    "Unpool": ("key",),
+    "Unpool": (2, "key"),
     "GroupNorm": (2, 4),
     "Norm": (4,),
     "Voxelize": ([1], [0, 4]),
@@ -27,7 +27,7 @@ CLASSES = [
     if isinstance(kind := getattr(api, name), type)
     and issubclass(kind, nn.Module)
     and "Table" not in name
-    and "_toolbox" not in kind.__module__
+    and "onto" not in kind.__module__
     for arguments in [value for word, value in ARGUMENTS.items() if word in name][:1]
 ]
 

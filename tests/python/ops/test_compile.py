@@ -381,7 +381,7 @@ def global_pool():
 
 
 def unpooling():
-    return sp.SparseSequential(sp.SparseConv3d(4, 4, 2, 2, indice_key=KEY), sp.SparseAvgUnpool3d(2, KEY))
+    return sp.SparseSequential(sp.SparseMaxPool3d(2, indice_key=KEY), sp.SparseMaxUnpool3d(2, KEY))
 
 
 @pytest.mark.parametrize("network", [sequential, ByHand, UNet, older_api, global_pool, unpooling])
@@ -394,7 +394,7 @@ def test_without_fullgraph_layers_run_in_eager_mode(network, device):
 
 
 @needs_tracing
-@pytest.mark.parametrize("network", [older_api, global_pool, unpooling])
+@pytest.mark.parametrize("network", [older_api, unpooling])
 def test_what_cannot_be_traced_is_refused_with_fullgraph(network):
     with pytest.raises(torch._dynamo.exc.Unsupported, match="this part of spconv runs only in eager mode"):
         whole(network())(sparse(random_sites()))

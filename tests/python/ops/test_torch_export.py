@@ -161,8 +161,7 @@ def test_empty_input_passes_a_layer_that_loses_no_rows(strict):
 
 EAGER_ONLY = {
     "1.x": lambda: spconv.SubMConv3d(4, 4, 3),
-    "global": sp.SparseGlobalAvgPool,
-    "unpool": lambda: sp.SparseSequential(sp.SparseAvgPool3d(2, indice_key=KEY), sp.SparseAvgUnpool3d(2, KEY)),
+    "unpool": lambda: sp.SparseSequential(sp.SparseMaxPool3d(2, indice_key=KEY), sp.SparseMaxUnpool3d(2, KEY)),
 }
 
 

@@ -288,14 +288,22 @@ def test_the_result_may_be_edited_in_place_and_the_indices_before_backward(opera
     assert_same_bits(outcome(operation, x, lambda y: (values(y).mul_(1), x.indices.zero_())), expected)
 
 
+# These read a count back, or need what only eager mode keeps.
+EAGER_ONLY = ["quantize-mean", "quantize-max", "from-points", "split", "prune", "union", "onto", "max-unpool"]
+
+
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_compiling_runs_it_in_eager_mode_or_refuses(name):
+def test_compiling_without_fullgraph_changes_no_bit(name):
     operation, x = OPERATIONS[name](), sparse(random_sites())
     torch.compiler.reset()
     assert_same_bits(outcome(torch.compile(operation, backend="eager"), x), outcome(operation, x))
+
+
+@pytest.mark.parametrize("name", EAGER_ONLY)
+def test_a_whole_graph_refuses_what_runs_only_in_eager_mode(name):
     torch.compiler.reset()
     with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(operation, backend="eager", fullgraph=True)(x)
+        torch.compile(OPERATIONS[name](), backend="eager", fullgraph=True)(sparse(random_sites()))
 
 
 @pytest.mark.parametrize("channels", [(), (2, 2)])

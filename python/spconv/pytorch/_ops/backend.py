@@ -39,6 +39,10 @@ class Backend(Builder):
             _explain_func_transform(error)
             raise
 
+    def function(self, body: Callable[..., _Result], *args: Any) -> _Result:
+        """The same for a function, which a profile does not list."""
+        return Backend.layer(self, None, body, *args)
+
     def run(self, operation: Operation) -> Tensor:
         return operation.eager()
 

@@ -75,6 +75,14 @@ class Operation:
 
 
 @dataclass(slots=True)
+class Composed(Operation):
+    """Made of the kernels in `rows` and of PyTorch's own, so that a compiler traces the same code. See `_toolbox`."""
+
+    def symbolic(self) -> Tensor:
+        return self.eager()
+
+
+@dataclass(slots=True)
 class Convolve(Operation):
     """Follows autocast. The weight is [out, *kernel, in / groups]; if transposed, its memory is [in, *kernel, out]."""
 

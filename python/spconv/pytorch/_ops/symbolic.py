@@ -171,6 +171,9 @@ class Symbolic(Backend):
             return body(self, *args)
         return _eagerly(_on_current, "layer", layer, body, *args)  # type: ignore[no-any-return]
 
+    def function(self, body: Callable[..., _Result], *args: Any) -> _Result:
+        return body(self, *args) if _can_trace() else _eagerly(_on_current, "function", body, *args)
+
     def run(self, operation: Operation) -> Tensor:
         return operation.symbolic()
 

@@ -69,6 +69,7 @@ class SiteSet:
         "native",
         "origin",
         "rows",
+        "samples",
         "shape",
     )
 
@@ -86,6 +87,7 @@ class SiteSet:
         self.rows = native.rows
         self.shape = native.shape
         self.batch_size = batch_size
+        self.samples: Any = None  # the toolbox's, once it has sorted the rows by sample
         self._rulebooks: dict[Window, _C.Rulebook] = {}
         # Weak, or a network's input would keep the rulebooks of every level alive.
         self._children: dict[Window, weakref.ref[SiteSet]] = {}
@@ -136,7 +138,7 @@ class SiteSet:
 
     def distinct(self) -> tuple[Tensor, Tensor]:
         """The first row on each site, as int64, and the indices of those rows; in ascending order of site."""
-        self.check_readable("pooling over whole samples, or merging sites,")
+        self.check_readable("merging sites")
         rulebook = _C.Rulebook(self.native, window_of(len(self.shape), 1).native)  # no forecast should learn of it
         return rulebook.table()[0].long(), rulebook.output_sites.indices()
 

@@ -6,18 +6,21 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from spconv._native import _C
 from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._ops.rows import needs_gradient, segments_of, take_rows
 from spconv.pytorch._sparse.checks import check_indices, check_rows
 from spconv.pytorch._sparse.window import Size, expand_nd
+from spconv.pytorch._toolbox.lookup import distinct_sites
 from spconv.pytorch._toolbox.reduce import check_reduction, reduce_rows
 from spconv.pytorch.core import SparseConvTensor
-from spconv.pytorch.functional import _cells
 
 Lengths = float | Sequence[float]
 
@@ -94,30 +97,25 @@ def _in_cells(points: Tensor, lengths: list[float]) -> Tensor:
     return points / points.new_tensor(lengths)
 
 
-def _bounds(cells: Tensor, bits: int) -> tuple[list[int], list[int]]:
+def _bounds(places: Tensor, bits: int) -> tuple[list[int], list[int]]:
     """The lowest and the highest cell on each axis, which must fit signed integers of that many bits."""
-    if len(cells) == 0:
-        return [0] * cells.shape[1], [0] * cells.shape[1]
-    low, high = torch.stack([cells.amin(0), cells.amax(0)]).tolist()
+    if len(places) == 0:
+        return [0] * places.shape[1], [0] * places.shape[1]
+    low, high = torch.stack(places.detach().aminmax(dim=0)).tolist()
     limit = 2 ** (bits - 1)
     if not all(-limit <= bound < limit for bound in low + high):
-        row = int((~((cells.double() >= -limit) & (cells.double() < limit))).any(1).nonzero()[0])
-        raise ValueError(f"row {row} is in cell {cells[row].tolist()}; cells must be finite and fit {bits} bits")
-    return [int(bound) for bound in low], [int(bound) for bound in high]
+        row = int((~((places.double() >= -limit) & (places.double() < limit))).any(1).nonzero()[0])
+        raise ValueError(
+            f"row {row} is in cell {places[row].floor().tolist()}; cells must be finite and fit {bits} bits"
+        )
+    return [math.floor(bound) for bound in low], [math.floor(bound) for bound in high]
 
 
-def _merge(keys: Tensor, features: Tensor | None, reduce: str) -> tuple[Tensor | None, Tensor, Tensor]:
-    """Merges points with equal keys into ascending rows: their features, each row's first point, each point's row."""
-    keys, order = keys.sort(stable=True)
-    is_first = torch.ones_like(keys, dtype=torch.bool)
-    is_first[1:] = keys[1:] != keys[:-1]
-    index, rows = order[is_first], is_first.cumsum(0) - 1
-    if features is not None:
-        if reduce == "first" and features.is_floating_point():
-            features = features.index_select(0, index)
-        else:
-            features = reduce_rows(features, order, rows, len(index), reduce)
-    return features, index, torch.empty_like(rows).scatter_(0, order, rows)
+def _merged(features: Tensor, index: Tensor, inverse: Tensor, reduce: str) -> Tensor:
+    """From each row's first point, and each point's row."""
+    if reduce == "first":
+        return take_rows(features, index)
+    return reduce_rows(features, segments_of(inverse, len(index)), reduce)
 
 
 @eager_only
@@ -145,16 +143,20 @@ def sparse_quantize(
     check_reduction(reduce)
     points = _points(points)
     features = None if features is None else _features_of(points, features)
-    cells = _in_cells(points.detach(), _lengths(quantization_size, points.shape[1])).floor()
-    low, high = _bounds(cells, 32)
-    cells = cells.long()
-    extents = [b - a + 1 for a, b in zip(low, high, strict=True)]
-    if math.prod(extents) < 2**63:
-        keys = _cells(cells - cells.new_tensor(low), extents[1:])
-    else:
-        keys = cells.unique(dim=0, return_inverse=True)[1]
-    features, index, inverse = _merge(keys, features, reduce)
-    return cells[index].int(), features, *([index] if return_index else []), *([inverse] if return_inverse else [])
+    places = _in_cells(points.detach(), _lengths(quantization_size, points.shape[1]))
+    low, high = _bounds(places, 32)
+    shape = [b - a + 1 for a, b in zip(low, high, strict=True)]
+    if max(shape) <= 2**30 and math.prod(shape) < 2**63:
+        indices = _C.place_points(places, [len(places)], low)[1]
+        sites, firsts = distinct_sites(indices, shape, 1)
+        index, inverse = firsts.table()[0], _C.find_rows(sites.native, indices)
+    else:  # no grid holds them
+        cells, inverse = places.floor().int().unique(dim=0, return_inverse=True)
+        inverse = inverse.int()
+        index = segments_of(inverse, len(cells)).first_rows()
+    features = None if features is None else _merged(features, index, inverse, reduce)
+    maps = [rows.long() for rows, is_wanted in ((index, return_index), (inverse, return_inverse)) if is_wanted]
+    return take_rows(places, index).floor().int(), features, *maps
 
 
 @eager_only
@@ -240,17 +242,24 @@ def tensor_from_cells(
     return SparseConvTensor(features, shifted.int(), shape, batch_size), origin
 
 
-def _positions(scaled: Tensor, origin: list[int]) -> Tensor:
-    """Moves batched points, given in cells, to the origin. None crosses into the next cell by rounding."""
-    shift = scaled.new_tensor([0, *origin])
-    positions = scaled - shift
-    return positions.where(positions.floor() <= scaled.floor() - shift, positions - 2.0**-20)
-
-
-def _batched_in_cells(clouds: list[Tensor], lengths: list[float]) -> Tensor:
+def _clouds_in_cells(clouds: list[Tensor], lengths: list[float]) -> Tensor:
+    """All their points, each cloud divided in its own precision."""
     if any(cloud.shape[1] != len(lengths) for cloud in clouds):
         raise ValueError(f"points must be [N, {len(lengths)}], got {[list(cloud.shape) for cloud in clouds]}")
-    return _batched([_in_cells(cloud, lengths).double() for cloud in clouds], "points")
+    if all(cloud.is_floating_point() and cloud.dtype is clouds[0].dtype for cloud in clouds):
+        places = _in_cells(_joined(clouds, "points"), lengths)
+    else:
+        places = _joined([_in_cells(cloud, lengths).double() for cloud in clouds], "points")
+    check_rows("points", places)
+    return places
+
+
+def _placed(places: Tensor, clouds: list[Tensor], origin: list[int]) -> tuple[Tensor, Tensor]:
+    """Each point's position, and the indices of the site that holds it."""
+    positions, indices = _C.place_points(places, list(accumulate(map(len, clouds))), origin)
+    if needs_gradient(places):
+        positions = positions + torch.nn.functional.pad(places - places.detach(), (1, 0))
+    return positions, indices
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,9 +283,10 @@ class Placement:
     @eager_only
     def locate(self, points: Sequence[Any]) -> Tensor:
         """The positions of other points, given as one [N, ndim] for each sample."""
-        scaled = _batched_in_cells(_samples_of(points, "points"), self.quantization_size)
-        _bounds(scaled.detach()[:, 1:].floor(), 53)
-        return _positions(scaled, self.origin)
+        clouds = _samples_of(points, "points")
+        places = _clouds_in_cells(clouds, self.quantization_size)
+        _bounds(places, 53)
+        return _placed(places, clouds, self.origin)[0]
 
 
 @eager_only
@@ -308,12 +318,14 @@ def tensor_from_points(
         if joined.dim() != 2:
             raise ValueError(f"features must be [N, channels], but together they are {list(joined.shape)}")
     lengths = _lengths(quantization_size, clouds[0].shape[1])
-    scaled = _batched_in_cells(clouds, lengths)
-    origin, shape = _grid_around(scaled.detach()[:, 1:].floor(), len(clouds), align)
-    positions = _positions(scaled, origin)
-    indices = positions.detach().floor().int()
-    merged, index, inverse = _merge(_cells(indices, shape), joined, reduce)
-    if merged is None:
-        merged = torch.ones(len(index), 1, device=index.device)
-    x = SparseConvTensor(merged, indices[index], shape, len(clouds))
-    return x, Placement(lengths, origin, index, inverse, positions)
+    places = _clouds_in_cells(clouds, lengths)
+    origin, shape = _grid_around(places, len(clouds), align)
+    positions, indices = _placed(places, clouds, origin)
+    sites, firsts = distinct_sites(indices, shape, len(clouds))
+    index, inverse = firsts.table()[0], _C.find_rows(sites.native, indices)
+    merged = (
+        torch.ones(len(index), 1, device=index.device) if joined is None else _merged(joined, index, inverse, reduce)
+    )
+    x = SparseConvTensor(merged, indices[:0], shape, len(clouds))
+    x._move_to(sites)  # so that the first layer finds them indexed
+    return x, Placement(lengths, origin, index.long(), inverse.long(), positions)

@@ -1,37 +1,48 @@
-"""Which rows lie on given sites, and in a rulebook's windows."""
+"""What the toolbox asks of the index of some sites, in eager mode or in a compiler's graph."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from spconv._native import _C
+from spconv.pytorch._ops.rows import Segments
 from spconv.pytorch._sparse.sites import SiteSet
-from spconv.pytorch.functional import _cells
+from spconv.pytorch._sparse.window import window_of
 
 
-def find_rows(sites: SiteSet, samples: Tensor, axes: Sequence[Tensor]) -> Tensor:
-    """[taps, N]: the first row on each site asked for, or -1.
+class Samples(NamedTuple):
+    """The rows of some sites, by sample.
 
-    `samples` is [N], and each axis has [k, N] coordinates, which may lie outside the grid. All are int64. The taps are
-    every choice of one coordinate for each axis, numbered row-major.
+    Attributes:
+        of_rows: int32 [rows]: each row's sample.
+        segments: each sample's rows, with one for each site.
     """
-    keys = samples[None]
-    for coordinates, size in zip(axes, sites.shape, strict=True):
-        inside = (keys >= 0)[:, None] & (coordinates >= 0) & (coordinates < size)
-        keys = (keys[:, None] * size + coordinates.clamp(0, size - 1)).where(inside, -1).flatten(0, 1)
-    rows, indices = sites.distinct()
-    known = _cells(indices, sites.shape)
-    places = torch.searchsorted(known, keys.contiguous())
-    # A key above all that are known is placed past their end.
-    return pad(rows, (0, 1), value=-1)[places].where(pad(known, (0, 1))[places] == keys, -1)
+
+    of_rows: Tensor
+    segments: Segments
 
 
-def pairs_by_window(rulebook: _C.Rulebook) -> tuple[Tensor, Tensor]:
-    """The output row and the input row of every pair, as int64; by output row, and then by tap."""
-    table = rulebook.table().t()
-    windows, taps = (table >= 0).nonzero().unbind(1)
-    return windows, table[windows, taps].long()
+def traced_arguments(sites: Any) -> tuple[Any, ...]:
+    """How an operator takes sites that a graph made."""
+    return sites.tensor, sites.shape, sites.batch_size, sites.is_snapshot
+
+
+def samples_of(sites: SiteSet, features: Tensor) -> Samples:
+    """They are kept with the sites, for the stream that made them: on another they might not be ready."""
+    if sites.is_traced:
+        of_rows, *segments = torch.ops.spconv.find_samples(*traced_arguments(sites))
+        return Samples(of_rows, Segments(*segments))
+    stream, known = _C.current_stream(features), sites.samples
+    if known is None or known[0] != stream:
+        of_rows, *segments = _C.find_samples(sites.native)
+        known = sites.samples = stream, Samples(of_rows, Segments(*segments))
+    return known[1]  # type: ignore[no-any-return]
+
+
+def distinct_sites(indices: Tensor, shape: list[int], batch_size: int) -> tuple[SiteSet, _C.Rulebook]:
+    """The sites among these rows, in ascending order, and the rulebook whose one tap reads the first row of each."""
+    rulebook = _C.Rulebook(SiteSet.of(indices, shape, batch_size).native, window_of(len(shape), 1).native)
+    return SiteSet(rulebook.output_sites, batch_size), rulebook

@@ -12,11 +12,10 @@ from spconv.core import ConvAlgo
 from spconv.pytorch._layers.windowed import Plan
 from spconv.pytorch._ops.backend import Backend, current
 from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._ops.rows import take_rows
 from spconv.pytorch._sparse.checks import check_indices
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Size, Window
-from spconv.pytorch._toolbox.lookup import find_rows
-from spconv.pytorch._toolbox.reduce import take_rows
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 
@@ -34,7 +33,10 @@ def _table(sites: SiteSet, window: Window, outputs: Tensor) -> Tensor:
             axes.append((scaled // s).where(scaled % s == 0, -1))
         else:
             axes.append(column * s + offsets)
-    return find_rows(sites, samples, axes).int()
+    columns = [c[None].expand(1, -1) for c in [samples]]
+    for axis in axes:
+        columns = [c.repeat_interleave(len(axis), 0) for c in columns] + [axis.repeat(len(columns[0]), 1)]
+    return _C.find_rows(sites.native, torch.stack(columns, 2).flatten(0, 1)).view(columns[0].shape)
 
 
 class _SparseConvOnto(SparseConvolution):
@@ -88,9 +90,8 @@ class _SparseConvOnto(SparseConvolution):
         routed.__dict__["_given_route"] = out, Route(window, sites, targets, _C.Rulebook.from_table(table, sites.rows))
         out = self._run(current(), routed, None, None, False, None)
         if has_duplicates:
-            samples, *columns = targets.native.indices().long().t()
             distinct = SiteSet.of(indices, targets.shape, targets.batch_size)
-            out._features = take_rows(out._features, find_rows(distinct, samples, [c[None] for c in columns])[0])
+            out._features = take_rows(out._features, _C.find_rows(distinct.native, targets.native.indices()))
         return out
 
     def _output_on(self, target: SparseConvTensor | Tensor, x: SparseConvTensor, window: Window) -> SparseConvTensor:

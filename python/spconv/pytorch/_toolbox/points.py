@@ -6,20 +6,101 @@ site c covers [c s, (c + 1) s).
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from spconv.pytorch._ops.eager_only import eager_only
+from spconv._native import _C
+from spconv.pytorch._ops.backend import Backend, current
+from spconv.pytorch._ops.operations import Composed
+from spconv.pytorch._ops.rows import blend_rows, needs_gradient, segments_of, take_rows, wide_dtype
 from spconv.pytorch._sparse.checks import check_rows
 from spconv.pytorch._sparse.sites import SiteSet
 from spconv.pytorch._sparse.window import Size, expand_nd
-from spconv.pytorch._toolbox.lookup import find_rows
-from spconv.pytorch._toolbox.reduce import check_reduction, reduce_rows, sum_rows
+from spconv.pytorch._toolbox.lookup import traced_arguments
+from spconv.pytorch._toolbox.reduce import check_reduction, reduce_rows
 from spconv.pytorch.core import SparseConvTensor, _check_features, _check_sparse
 
 
-def _on_level(x: SparseConvTensor, positions: Tensor, stride: Size) -> tuple[SiteSet, Tensor, Tensor]:
-    """The tensor's sites, each point's sample, and its place in the tensor's own cells as float64 [ndim, N]."""
+@dataclass(slots=True)
+class _AtPositions(Composed):
+    sites: SiteSet
+    positions: Tensor
+    stride: list[int]
+
+    @property
+    def source(self) -> SiteSet:
+        return self.sites
+
+    def eager(self) -> Tensor:
+        positions, sites = self.positions.detach().double(), self.sites
+        interpolates, normalize = self._interpolation()
+        if sites.is_traced:
+            weight_type = wide_dtype(self.features) if interpolates else None
+            given = *traced_arguments(sites), positions, self.stride, weight_type, normalize
+            return self._result(*torch.ops.spconv.locate(*given))
+        # A CUDA graph cannot raise an error for a bad position, so it gives a result that nobody could mistake.
+        is_captured = sites.is_padded and positions.is_cuda and torch.cuda.is_current_stream_capturing()
+        like = self.features if interpolates else None
+        table, weights, first_bad = _C.locate(sites.native, positions, self.stride, like, normalize, not is_captured)
+        out = self._result(table, weights)
+        return out.masked_fill(first_bad >= 0, torch.nan if out.is_floating_point() else -1) if is_captured else out
+
+    def _interpolation(self) -> tuple[bool, bool]:
+        """Whether the table is to have the corners around each position, and whether their weights sum to 1."""
+        return False, False
+
+    def _result(self, table: Tensor, weights: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(slots=True)
+class ReadAtPoints(_AtPositions):
+    interpolates: bool
+    normalize: bool
+
+    def _interpolation(self) -> tuple[bool, bool]:
+        return self.interpolates, self.normalize
+
+    def _result(self, table: Tensor, weights: Tensor) -> Tensor:
+        if not self.interpolates:
+            return take_rows(self.features, table[0])
+        if needs_gradient(self.positions):
+            again = self._weights(table >= 0)
+            weights = weights + (again - again.detach()).to(weights.dtype)  # the same values, with a derivative
+        return blend_rows(self.features, table, weights)
+
+    def _weights(self, is_active: Tensor) -> Tensor:
+        weights = torch.ones_like(self.positions[:, 0], dtype=torch.float64)[None]
+        for axis, stride in enumerate(self.stride, 1):
+            places = self.positions[:, axis].double() / stride - 0.5
+            beyond = places - places.detach().floor()
+            weights = (weights[:, None] * torch.stack([1 - beyond, beyond])).flatten(0, 1)
+        if not self.normalize:
+            return weights
+        total = (weights * is_active).sum(0)
+        return weights / total.where(total > 0, 1)
+
+
+@dataclass(slots=True)
+class GatherPoints(_AtPositions):
+    """Of `features`, only the sites matter."""
+
+    values: Tensor
+    reduce: str
+
+    @property
+    def target(self) -> SiteSet:
+        return self.sites
+
+    def _result(self, table: Tensor, weights: Tensor) -> Tensor:
+        return reduce_rows(self.values, segments_of(table[0], self.sites.rows), self.reduce)
+
+
+def _checked_strides(x: SparseConvTensor, positions: Tensor, stride: Size) -> list[int]:
+    """Checks all of the positions but their values."""
     ndim = len(x.spatial_shape)
     if not isinstance(positions, Tensor) or positions.is_complex() or positions.dtype is torch.bool:
         found = positions.dtype if isinstance(positions, Tensor) else type(positions).__name__
@@ -34,32 +115,17 @@ def _on_level(x: SparseConvTensor, positions: Tensor, stride: Size) -> tuple[Sit
     strides = expand_nd(ndim, stride)
     if min(strides) < 1:
         raise ValueError(f"stride must be at least 1 on every axis, got {strides}")
-
-    positions = positions.double()
-    samples = positions.detach()[:, 0]
-    wrong = ~positions.isfinite().all(1) | (samples != samples.floor().clamp(0, x.batch_size - 1))
-    if wrong.any():
-        row = int(wrong.nonzero()[0])
-        raise ValueError(
-            f"position {row} is {positions[row].tolist()}; it must be finite, and begin with a sample from 0 to "
-            f"{x.batch_size - 1}"
-        )
-    return x._sites()[1], samples.long(), (positions[:, 1:] / positions.new_tensor(strides)).t()
+    return strides
 
 
-def _cells_at(places: Tensor) -> Tensor:
-    """Those far outside every grid stay outside, and fit int64."""
-    return places.detach().floor().clamp(-2, 2**31).long()
+def _read(backend: Backend, x: SparseConvTensor, *arguments: Any) -> Tensor:
+    return backend.run(ReadAtPoints(x._features, backend.snapshot(x)[1], *arguments))
 
 
-def _rows_under(sites: SiteSet, samples: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-    """The points that lie in an active site, ascending, and that site's row."""
-    rows = find_rows(sites, samples, _cells_at(places).split(1))[0]
-    points = (rows >= 0).nonzero()[:, 0]
-    return points, rows[points]
+def _gather(backend: Backend, x: SparseConvTensor, *arguments: Any) -> SparseConvTensor:
+    return x.replace_feature(backend.run(GatherPoints(x._features, backend.snapshot(x)[1], *arguments)))
 
 
-@eager_only
 def voxels_to_points(
     x: SparseConvTensor, positions: Tensor, *, stride: Size = 1, mode: str = "nearest", normalize: bool = False
 ) -> Tensor:
@@ -75,26 +141,11 @@ def voxels_to_points(
     _check_features("voxels_to_points", x)
     if mode not in ("nearest", "trilinear"):
         raise ValueError(f"mode must be nearest or trilinear, got {mode!r}")
-    sites, samples, places = _on_level(x, positions, stride)
-    if mode == "nearest":
-        points, rows = _rows_under(sites, samples, places)
-        return sum_rows(x.features, rows, points, len(positions), ascending=True)
-
-    places = places - 0.5
-    below, beyond = _cells_at(places), places - places.detach().floor()
-    table = find_rows(sites, samples, torch.stack([below, below + 1], 1).unbind())
-    weights, *others = torch.stack([1 - beyond, beyond], 1)
-    for factors in others:
-        weights = (weights[:, None] * factors).flatten(0, 1)
-    active = table >= 0
-    if normalize:
-        total = (weights * active).sum(0)
-        weights = weights / total.where(total > 0, 1)
-    points, corners = active.t().nonzero().unbind(1)
-    return sum_rows(x.features, table[corners, points], points, len(positions), weights[corners, points], True)
+    strides = _checked_strides(x, positions, stride)
+    wide_dtype(x._features)  # refuses integers
+    return current().function(_read, x, positions, strides, mode == "trilinear", normalize)
 
 
-@eager_only
 def points_to_voxels(
     x: SparseConvTensor, positions: Tensor, features: Tensor, *, stride: Size = 1, reduce: str = "mean"
 ) -> SparseConvTensor:
@@ -109,13 +160,11 @@ def points_to_voxels(
     """
     _check_sparse("points_to_voxels", x)
     check_reduction(reduce)
-    sites, samples, places = _on_level(x, positions, stride)
+    strides = _checked_strides(x, positions, stride)
     if not isinstance(features, Tensor):
         raise TypeError(f"features must be a tensor, got {type(features).__name__}")
-    if features.dim() != 2 or len(features) != len(positions):
+    if features.dim() != 2 or features.shape[0] != positions.shape[0]:
         raise ValueError(f"features must be [{len(positions)}, channels], got {list(features.shape)}")
     if features.device != positions.device:
         raise ValueError(f"features are on {features.device} but positions are on {positions.device}")
-    points, rows = _rows_under(sites, samples, places)
-    rows, order = rows.sort(stable=True)
-    return x.replace_feature(reduce_rows(features, points[order], rows, sites.rows, reduce))
+    return current().function(_gather, x, positions, strides, features, reduce)

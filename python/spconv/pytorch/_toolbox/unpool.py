@@ -3,24 +3,61 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
-from spconv._native import _C
 from spconv.pytorch._layers.windowed import WindowedLayer
-from spconv.pytorch._ops.backend import current
+from spconv.pytorch._ops.backend import Backend, current
 from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._ops.operations import Operation
+from spconv.pytorch._ops.rows import blend_rows, segments_of, take_rows, wide_dtype, widened
+from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Size
-from spconv.pytorch._toolbox.lookup import pairs_by_window
-from spconv.pytorch._toolbox.reduce import first_maxima, sum_rows, take_rows, widened
 from spconv.pytorch.core import SparseConvTensor, _check_features
+
+
+@dataclass(slots=True)
+class AverageUnpool(Operation):
+    route: Route
+
+    @property
+    def source(self) -> SiteSet:
+        return self.route.output
+
+    @property
+    def target(self) -> SiteSet:
+        return self.route.input
+
+    def eager(self) -> Tensor:
+        return self._mean_over(self.route.rulebook.reverse_table())
+
+    def symbolic(self) -> Tensor:
+        route: Any = self.route
+        table, rows = route.rulebook.table, route.input.rows
+        windows = torch.arange(table.shape[1], dtype=table.dtype, device=table.device).expand(table.shape)
+        with_spare = table.new_full((table.shape[0], rows + 1), -1)
+        return self._mean_over(with_spare.scatter(1, table.where(table >= 0, rows).long(), windows).narrow(1, 0, rows))
+
+    def _mean_over(self, reverse_table: Tensor) -> Tensor:
+        windows = (reverse_table >= 0).sum(0).clamp(min=1).to(wide_dtype(self.features))
+        return blend_rows(self.features, reverse_table, (1 / windows).expand(reverse_table.shape))
 
 
 class _Unpool(WindowedLayer):
     _ndim: ClassVar[int]
 
-    def __init__(self, kernel_size: Size, indice_key: Hashable, name: str | None = None) -> None:
+    def __init__(
+        self,
+        kernel_size: Size,
+        indice_key: Hashable,
+        name: str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(self._ndim, kernel_size, 1, 0, 1, indice_key, None, False, name, inverse=True)
 
     def _missing_key(self, x: SparseConvTensor) -> ValueError:
@@ -33,12 +70,13 @@ class _Unpool(WindowedLayer):
 class _SparseAvgUnpool(_Unpool):
     """Each row gets the mean of the windows that hold it: a copy where windows do not overlap, and 0 if none does."""
 
-    @eager_only
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        out, route = self._route(current(), input, self._plan_for(input))
-        rulebook = route.rulebook
-        reverse = _C.Rulebook.from_table(rulebook.reverse_table(), rulebook.output_rows)
-        out._features = _C.avg_pool(input._features, reverse)
+        return current().layer(self, self._run, input)
+
+    def _run(self, backend: Backend, x: SparseConvTensor) -> SparseConvTensor:
+        _check_features(type(self).__name__, x)
+        out, route = self._route(backend, x, self._plan_for(x))
+        out._features = backend.run(AverageUnpool(x._features, route))
         return out
 
 
@@ -52,7 +90,6 @@ class _SparseMaxUnpool(_Unpool):
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         _check_features(type(self).__name__, input)
         out, route = self._route(current(), input, self._plan_for(input))
-        rulebook = route.rulebook
         features, pooled = input._features, input.indice_dict[self.indice_key]._pooled_features()
         if pooled is None:
             raise ValueError(
@@ -64,11 +101,13 @@ class _SparseMaxUnpool(_Unpool):
                 f"the max pool with indice_key {self.indice_key!r} took {pooled.shape[1]} channels on {pooled.device}, "
                 f"but the input has {features.shape[1]} on {features.device}"
             )
-        windows, rows = pairs_by_window(rulebook)
-        pairs = torch.arange(len(rows), device=rows.device)
-        won = first_maxima(pooled.index_select(0, rows), windows, len(features))[windows] == pairs[:, None]
-        shares = take_rows(widened(features), windows).where(won, 0)
-        sums, wins = sum_rows(torch.cat([shares, won.to(shares.dtype)], 1), pairs, rows, len(pooled)).tensor_split(2, 1)
+        table = route.rulebook.table()
+        taps, windows = (table >= 0).nonzero().unbind(1)
+        rows, pairs = table[taps, windows], torch.arange(len(taps), device=taps.device)
+        winners = segments_of(windows.int(), len(features)).argmax(take_rows(pooled.detach(), rows))
+        won = winners[windows] == pairs[:, None]
+        shares = take_rows(widened(features), windows.int()).where(won, 0)
+        sums, wins = segments_of(rows, len(pooled)).sum(torch.cat([shares, won.to(shares.dtype)], 1)).tensor_split(2, 1)
         out._features = (sums / wins.detach().clamp(min=1)).to(features.dtype)
         return out
 

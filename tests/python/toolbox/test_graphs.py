@@ -1,0 +1,85 @@
+"""The operations whose output has a known size, compiled and captured."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import spconv.pytorch as sp
+from cases import KEY, assert_same_bits, outcome, random_sites, sparse
+from spconv.pytorch import utils
+
+needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="layers enter graphs from PyTorch 2.11")
+
+
+class Everything(nn.Module):
+    """Each of them, on the input's sites and on those that a layer made."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = sp.SparseConv3d(4, 8, 3, 2, 1, indice_key=KEY), sp.SparseAvgUnpool3d(3, KEY)
+        self.first, self.second = sp.SparseInstanceNorm(4), sp.SparseInstanceNorm(8, affine=True)
+        self.pools = nn.ModuleList([sp.SparseGlobalAvgPool(), sp.SparseGlobalMaxPool(), sp.SparseGlobalSumPool()])
+        self.places = nn.Parameter(torch.rand(50, 3) * 7)
+        self.register_buffer("samples", torch.randint(2, (50, 1)).float())
+
+    def forward(self, x):
+        positions = torch.cat([self.samples, self.places], 1)
+        y = self.second(self.down(self.first(x)))
+        y = sp.broadcast_mul(y, self.pools[1](y).sigmoid())
+        smooth = utils.voxels_to_points(y, positions, stride=2, mode="trilinear", normalize=True)
+        z = sp.broadcast_add(self.up(y), self.pools[0](y))
+        at_points = utils.voxels_to_points(z, positions) + smooth
+        means, maxima = (utils.points_to_voxels(z, positions, at_points, reduce=how) for how in ("mean", "max"))
+        z = z.replace_feature(z.features + means.features + maxima.features)
+        return sp.broadcast_add(z, self.pools[2](z) / 100)
+
+
+@needs_tracing
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.cuda)])
+def test_one_graph_serves_any_rows(backend, device):
+    torch.compiler.reset()
+    model = Everything().to(device, torch.float64)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    for rows in (100, 237):
+        x = sparse(random_sites(rows, duplicates=5, device=device), dtype=torch.float64)
+        with torch.compiler.set_stance("default" if rows == 100 else "fail_on_recompile"):
+            torch.testing.assert_close(outcome(compiled, x), outcome(model, x), rtol=1e-10, atol=1e-10)
+    model.places.data[7, 1] = math.inf
+    with pytest.raises(ValueError, match="position 7 is"):
+        compiled(x.replace_feature(x.features.requires_grad_()))
+
+
+@needs_tracing
+def test_an_exported_program_has_the_values_and_the_gradients():
+    model = Everything().double().eval()
+    x, other = (sparse(random_sites(rows), dtype=torch.float64) for rows in (100, 237))
+    rows = torch.export.Dim("rows", min=2)
+    program = torch.export.export(model, (x,), dynamic_shapes=[[{0: rows}, {0: rows}]], strict=False).module()
+    torch.testing.assert_close(outcome(program, other)[:2], outcome(model, other)[:2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_capture_has_the_bits_of_eager_mode(dtype, device):
+    model = Everything().to(device, dtype).eval().requires_grad_(False)
+    captured = sp.capture(model, sparse(random_sites(300, device=device), dtype=dtype), max_voxels=1100)
+    for rows, duplicates in (600, 20), (40, 0), (0, 0):
+        x = sparse(random_sites(rows, duplicates=duplicates, device=device, seed=rows), dtype=dtype)
+        assert_same_bits(captured(x).features, model(x).features)
+
+
+def test_a_capture_does_not_hide_a_bad_position(device):
+    model, x = Everything().to(device).eval().requires_grad_(False), sparse(random_sites(device=device))
+    captured = sp.capture(model, x, max_voxels=200)
+    model.samples[3] = 2
+    if device == "cuda":
+        assert captured(x).features.isnan().all()
+    with pytest.raises(ValueError, match="position 3 is"):
+        sp.capture(model, x, max_voxels=200)
+
+
+def test_a_network_file_refuses_them_by_name(tmp_path):
+    model = sp.SparseSequential(sp.SubMConv3d(4, 4, 3), sp.SparseInstanceNorm(4)).eval()
+    with pytest.raises(ValueError, match="NormalizeSamples"):
+        sp.export(model, sparse(random_sites()), tmp_path / "network.safetensors", max_voxels=200)
