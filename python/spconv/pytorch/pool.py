@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from spconv._native import _C

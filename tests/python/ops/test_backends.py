@@ -21,6 +21,22 @@ def norm():
     return layer
 
 
+class Calling(sp.SparseModule):
+    """function(x, two positions)"""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.register_buffer("positions", torch.tensor([[0, 0.5, 1.5, 2.25], [1, 1, 2, 0.75]]))
+
+    def forward(self, x):
+        return self.function(x, self.positions)
+
+
+def calling(function):
+    return lambda: [sp.SparseAvgPool3d(2), Calling(function)]
+
+
 # For each operation, layers that run it, and their steps in a network file: None if `export` must refuse it by name.
 CASES = {
     "Convolve": (lambda: [sp.SparseConv3d(4, 4, 3, 2), norm(), nn.ReLU()], ["convolution"]),
@@ -29,6 +45,12 @@ CASES = {
     "AveragePool": (lambda: [sp.SparseAvgPool3d(3, 2)], ["average_pool"]),
     "SumPool": (lambda: [sp.SparseSumPool3d(3, 2)], ["sum_pool"]),
     "Densify": (lambda: [sp.ToDense()], ["dense"]),
+    "AverageUnpool": (lambda: [sp.SparseAvgPool3d(3, 2, indice_key="a"), sp.SparseAvgUnpool3d(3, "a")], None),
+    "PoolSamples": (lambda: [sp.SparseGlobalMaxPool()], None),
+    "NormalizeSamples": (lambda: [sp.SparseInstanceNorm(4, affine=True)], None),
+    "Broadcast": (calling(sp.broadcast_mul), None),
+    "ReadAtPoints": (calling(sp.utils.voxels_to_points), None),
+    "GatherPoints": (calling(lambda x, positions: sp.utils.points_to_voxels(x, positions, positions)), None),
 }
 every_operation = pytest.mark.parametrize("name", CASES)
 

@@ -37,9 +37,10 @@ class Everything(nn.Module):
 
 
 @needs_tracing
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.cuda)])
-def test_one_graph_serves_any_rows(backend, device):
+@pytest.mark.slow
+def test_one_graph_serves_any_rows(device):
     torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"  # the CPU's code generator would take a minute
     model = Everything().to(device, torch.float64)
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     for rows in (100, 237):
@@ -77,9 +78,3 @@ def test_a_capture_does_not_hide_a_bad_position(device):
         assert captured(x).features.isnan().all()
     with pytest.raises(ValueError, match="position 3 is"):
         sp.capture(model, x, max_voxels=200)
-
-
-def test_a_network_file_refuses_them_by_name(tmp_path):
-    model = sp.SparseSequential(sp.SubMConv3d(4, 4, 3), sp.SparseInstanceNorm(4)).eval()
-    with pytest.raises(ValueError, match="NormalizeSamples"):
-        sp.export(model, sparse(random_sites()), tmp_path / "network.safetensors", max_voxels=200)

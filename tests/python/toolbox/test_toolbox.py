@@ -23,6 +23,7 @@ from cases import (
     values,
 )
 from reference import Pairs, Sites
+from spconv import constants
 from spconv.pytorch import utils
 
 
@@ -161,6 +162,26 @@ def test_instance_norm_counts_a_site_once_and_takes_tiny_samples(device):
     out = sp.SparseInstanceNorm(1, 1e-12)(x).features
     torch.testing.assert_close(out[:, 0].cpu(), torch.tensor([1.0, 0, -1, 5]))
     assert torch.autograd.grad(out[:3].sum(), x.features)[0].abs().max() < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:row . of indices")
+def test_rows_kept_outside_the_grid_count_nowhere(monkeypatch, device):
+    monkeypatch.setattr(constants, "SPCONV_OUTSIDE_GRID", "keep")
+    x = listed([[0, 4], [0, 1], [2, 0], [0, 2], [1, -1]], [100, 1, 100, 3, 100], [4], 2, device)
+    assert sp.SparseGlobalMaxPool()(x).tolist() == [[3], [0]]
+    assert sp.SparseInstanceNorm(1, 0)(x).features[:4, 0].tolist() == [98, -1, 0, 1]
+    assert sp.broadcast_add(x, torch.ones(2, 1, device=device)).features[:, 0].tolist() == [101, 2, 100, 4, 101]
+    assert sp.union(x, x).features.tolist() == [[2], [6]]
+    assert utils.voxels_to_points(x, torch.tensor([[0, 4.5], [1, 0.5]], device=device)).tolist() == [[0], [0]]
+
+
+def test_global_pools_see_an_edit_of_the_indices(device):
+    x, pool = listed([[0, 1], [0, 2]], [1, 3], [4], 2, device), sp.SparseGlobalAvgPool()
+    with torch.inference_mode():
+        assert pool(x).tolist() == [[2], [0]]
+    assert torch.autograd.grad(pool(x).sum(), x.features)[0].tolist() == [[0.5], [0.5]]
+    x.indices[0, 0] = 1
+    assert pool(x).tolist() == [[3], [1]]
 
 
 def test_bad_arguments(device):

@@ -37,7 +37,7 @@ _Result = TypeVar("_Result")
 _Sparse = TypeVar("_Sparse", bound="SparseConvTensor")
 
 _REASON = (
-    "this part of spconv runs only in eager mode. The 2.x convolutions, pools over windows, and dense() enter a graph "
+    "this part of spconv runs only in eager mode. The 2.x convolutions, pools, and dense() enter a graph "
     "on PyTorch 2.11 and later. The 1.x layers, subclasses of SparseConvTensor, the voxelizers, and operations such "
     "as union and prune do not: docs/compile.md lists them"
 )

@@ -6,6 +6,7 @@ site c covers [c s, (c + 1) s).
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,26 +35,22 @@ class _AtPositions(Composed):
     def source(self) -> SiteSet:
         return self.sites
 
-    def eager(self) -> Tensor:
+    def _located(
+        self, use: Callable[[Tensor, Tensor], Tensor], interpolates: bool = False, normalize: bool = False
+    ) -> Tensor:
+        """use(table, weights). The table has the row that holds each position, or else the corners around it."""
         positions, sites = self.positions.detach().double(), self.sites
-        interpolates, normalize = self._interpolation()
         if sites.is_traced:
             weight_type = wide_dtype(self.features) if interpolates else None
-            given = *traced_arguments(sites), positions, self.stride, weight_type, normalize
-            return self._result(*torch.ops.spconv.locate(*given))
+            return use(
+                *torch.ops.spconv.locate(*traced_arguments(sites), positions, self.stride, weight_type, normalize)
+            )
         # A CUDA graph cannot raise an error for a bad position, so it gives a result that nobody could mistake.
         is_captured = sites.is_padded and positions.is_cuda and torch.cuda.is_current_stream_capturing()
         like = self.features if interpolates else None
         table, weights, first_bad = _C.locate(sites.native, positions, self.stride, like, normalize, not is_captured)
-        out = self._result(table, weights)
+        out = use(table, weights)
         return out.masked_fill(first_bad >= 0, torch.nan if out.is_floating_point() else -1) if is_captured else out
-
-    def _interpolation(self) -> tuple[bool, bool]:
-        """Whether the table is to have the corners around each position, and whether their weights sum to 1."""
-        return False, False
-
-    def _result(self, table: Tensor, weights: Tensor) -> Tensor:
-        raise NotImplementedError
 
 
 @dataclass(slots=True)
@@ -61,12 +58,12 @@ class ReadAtPoints(_AtPositions):
     interpolates: bool
     normalize: bool
 
-    def _interpolation(self) -> tuple[bool, bool]:
-        return self.interpolates, self.normalize
+    def eager(self) -> Tensor:
+        if self.interpolates:
+            return self._located(self._interpolated, True, self.normalize)
+        return self._located(lambda table, _: take_rows(self.features, table[0]))
 
-    def _result(self, table: Tensor, weights: Tensor) -> Tensor:
-        if not self.interpolates:
-            return take_rows(self.features, table[0])
+    def _interpolated(self, table: Tensor, weights: Tensor) -> Tensor:
         if needs_gradient(self.positions):
             again = self._weights(table >= 0)
             weights = weights + (again - again.detach()).to(weights.dtype)  # the same values, with a derivative
@@ -95,8 +92,9 @@ class GatherPoints(_AtPositions):
     def target(self) -> SiteSet:
         return self.sites
 
-    def _result(self, table: Tensor, weights: Tensor) -> Tensor:
-        return reduce_rows(self.values, segments_of(table[0], self.sites.rows), self.reduce)
+    def eager(self) -> Tensor:
+        rows = self.sites.rows
+        return self._located(lambda table, _: reduce_rows(self.values, segments_of(table[0], rows), self.reduce))
 
 
 def _checked_strides(x: SparseConvTensor, positions: Tensor, stride: Size) -> list[int]:
