@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo as without_compiler
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
-__all__ = ["BatchNormBase", "TorchDispatchMode", "pytree", "without_dispatch_modes"]
+__all__ = ["BatchNormBase", "TorchDispatchMode", "pytree", "without_compiler", "without_dispatch_modes"]
 
 # Tracers
 
 has_func_transform = torch._C._are_functorch_transforms_active
-without_compiler: Any = torch._disable_dynamo
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 check, check_value = torch._check, torch._check_value
 

@@ -108,7 +108,8 @@ def _like(x: Any, features: Tensor) -> Any:
 def _on_features_of_proxy(function: Callable[[Any], Any], x: Proxy) -> Proxy:
     """Whether a proxy of torch.fx stands for a sparse tensor shows only when its graph runs."""
     features = function(x.tracer.create_proxy("call_function", _features_of, (x,), {}))
-    return x.tracer.create_proxy("call_function", _like, (x, features), {})
+    out: Proxy = x.tracer.create_proxy("call_function", _like, (x, features), {})
+    return out
 
 
 class _OnFeatures(_TakesSparse):

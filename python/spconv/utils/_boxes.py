@@ -110,7 +110,7 @@ def _suppress(order: ArrayLike, count: int, suppresses: Callable[[int, _Array], 
     waiting = np.asarray(order, np.int64)
     if waiting.ndim != 1 or ((waiting < 0) | (waiting >= count)).any():
         raise ValueError(f"order must be a vector of rows from 0 to {count - 1}")
-    kept = []
+    kept: list[int] = []
     while len(waiting) and not 0 < most <= len(kept):
         kept.append(int(waiting[0]))
         waiting = waiting[1:][~suppresses(kept[-1], waiting[1:])]

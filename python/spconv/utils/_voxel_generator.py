@@ -49,7 +49,11 @@ def _height_ranges(voxels: _Array, filled: _Array, coordinates: _Array, block_fa
     """For each voxel, the z range of the kept points in the block_size x block_size columns around its own."""
     rows, columns = (coordinates[:, 1:].astype(np.int64) // min(block_factor, 2**31)).T
     heights = np.where(filled[..., None], voxels[..., 2:3] * np.array([1, -1], voxels.dtype), -np.inf)
-    ranges: _Array = _window_maxima(heights.max(1), rows, columns, block_size).sum(1)
+    _, first, column_of_voxel = np.unique(rows << 31 | columns, return_index=True, return_inverse=True)
+    order = column_of_voxel.argsort()
+    starts = np.searchsorted(column_of_voxel[order], np.arange(len(first)))
+    extremes = np.maximum.reduceat(heights.max(1)[order], starts)
+    ranges: _Array = _window_maxima(extremes, rows[first], columns[first], block_size).sum(1)[column_of_voxel]
     return ranges
 
 

@@ -240,3 +240,13 @@ def test_pruned_weights_are_converted_with_their_masks(saver, loader, route):
     for a, b in zip(loaded, original, strict=True):
         x = sparse(random_sites(30, (4, 4, 4)), b.conv.in_channels)
         torch.testing.assert_close(a.conv(x).features, b.conv(x).features)
+
+
+@pytest.mark.parametrize("layers", [(CUBE, DECIDER), (DECIDER, CUBE)])
+def test_a_computed_weight_in_another_layout_is_refused(layers):
+    old, new = (model(*layers, api=api) for api in (spconv, sp))
+    for net in old, new:
+        nn.utils.parametrize.register_parametrization(net[layers.index(CUBE)].conv, "weight", nn.Tanh())
+    new.load_state_dict(new.state_dict())
+    with pytest.raises(RuntimeError, match="weight is computed"):
+        new.load_state_dict(old.state_dict())

@@ -177,6 +177,7 @@ class _Load:
         self._evidence = _Evidence()
         self._guesses: list[_Guess] = []
         self._complaint: str | None = None
+        self._computed: dict[str, weakref.ref[SparseConvolution]] = {}
 
     def convert(self, layer: SparseConvolution, name: str, key: str, weight: Any) -> Any:
         try:
@@ -188,6 +189,7 @@ class _Load:
         preferred = self._evidence.preferred()
         source = preferred or self._evidence.sources[0]
         self._correct_guesses(source)
+        self._refuse_computed()
 
         old = _layout(layer, source)
         if self._evidence.depends_on_source(layer):
@@ -200,6 +202,21 @@ class _Load:
         if self._complaint is not None:
             self.errors.append(self._complaint)
         return weight
+
+    def leave(self, layer: SparseConvolution, key: str) -> None:
+        """For the parts of a computed weight, which may have the right shapes in the wrong layout."""
+        self._computed[key] = weakref.ref(layer)
+        self._refuse_computed()
+
+    def _refuse_computed(self) -> None:
+        for key, reference in list(self._computed.items()):
+            layer = reference()
+            if layer is not None and all(_layout(layer, source) != layer._layout for source in self._evidence.sources):
+                del self._computed[key]
+                self.errors.append(
+                    f"{key} is computed, as by a parametrization, so it cannot be converted from the checkpoint's "
+                    f"layout to {layer._layout}. Make it a plain weight before saving"
+                )
 
     def _correct_guesses(self, source: str) -> None:
         guesses, self._guesses = self._guesses, []
@@ -231,8 +248,13 @@ _latest = threading.local()
 
 def convert_on_load(layer: SparseConvolution, state_dict: dict[str, Any], prefix: str, errors: list[str]) -> None:
     """Puts the layer's entries of `state_dict` in the layer's own layout."""
-    for name in _weight_names(layer):
+    if not hasattr(_latest, "load") or _latest.load.errors is not errors:
+        _latest.load = _Load(errors)
+    names = _weight_names(layer)
+    for name in names:
         if (key := prefix + name) in state_dict:
-            if not hasattr(_latest, "load") or _latest.load.errors is not errors:
-                _latest.load = _Load(errors)
             state_dict[key] = _latest.load.convert(layer, name, key, state_dict[key])
+    if not names and any(
+        key.startswith((prefix + "weight_", prefix + "parametrizations.weight.")) for key in state_dict
+    ):
+        _latest.load.leave(layer, prefix + "weight")

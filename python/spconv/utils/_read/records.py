@@ -44,7 +44,7 @@ def _holds_positions(positions: NDArray[np.float32]) -> bool:
     data = positions.tobytes()
     sizes = np.abs(positions[np.isfinite(positions)])
     odd = np.count_nonzero((sizes > 1e12) | ((sizes > 0) & (sizes < 1e-30)))
-    return odd <= 0.02 * positions.size and not (len(data) > 100 and data.isascii() and b"\0" not in data)
+    return bool(odd <= 0.02 * positions.size) and not (len(data) > 100 and data.isascii() and b"\0" not in data)
 
 
 def _likelier_width(values: NDArray[np.float32], places: NDArray[np.intp], width: int, is_stated: bool) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -96,7 +96,7 @@ def read_text(path: Path) -> Points:
         return not any(re.fullmatch(r"[-+\d\s.,]*\d[\d\s.,eE+-]*", cell) or _is_number(cell) for cell in cells)
 
     kept = [at for at in range(len(first)) if (names is None and at < 3) or not is_words(at)]
-    skipped = {at: lambda _: 0 for at in range(len(first)) if at not in kept}
+    skipped: dict[Any, Any] = {at: lambda _: 0 for at in range(len(first)) if at not in kept}
     texts = [text for _, text in rows]
     try:
         table = np.loadtxt(texts, comments=None, delimiter=separator, converters=skipped, quotechar='"', ndmin=2)
