@@ -99,3 +99,28 @@ def test_compiled_and_captured_models_follow_the_switch(keep, device):
     wider = with_rows_outside(x)
     for run in torch.compile(model, fullgraph=True, backend="eager"), sp.capture(model, x, 400):
         torch.testing.assert_close(run(wider).features, model(wider).features)
+
+
+def pooled_and_back(unpool):
+    return lambda x: unpool(2, "a")(sp.SparseMaxPool3d(2, indice_key="a")(x))
+
+
+TOOLBOX = {
+    "instance norm": sp.SparseInstanceNorm(4),
+    "group norm": sp.SparseGroupNorm(2, 4, affine=False),
+    "broadcast": lambda x: sp.broadcast_mul(x, x.features.new_tensor([[2], [3]])),
+    "global sum": sp.SparseGlobalSumPool(),
+    "sparse_add": lambda x: sp.functional.sparse_add(x, x),
+    "remove duplicates": sp.spatial.RemoveDuplicate(),
+    "split": lambda x: torch.cat([part.dense() for part in sp.split_batch(x)]),
+    "max unpool": pooled_and_back(sp.SparseMaxUnpool3d),
+    "average unpool": pooled_and_back(sp.SparseAvgUnpool3d),
+}
+
+
+@pytest.mark.parametrize("name", TOOLBOX)
+def test_the_toolbox_gives_the_other_rows_what_it_would_without_them(keep, name, device):
+    x = sparse(random_sites(300, duplicates=9, device=device))
+    expected, actual = values(TOOLBOX[name](x)), values(TOOLBOX[name](with_rows_outside(x)))
+    assert len(actual) - len(expected) in (0, len(OUTSIDE)) and actual.isfinite().all()
+    torch.testing.assert_close(actual[-len(expected) :], expected)

@@ -62,6 +62,7 @@ class NormalizeSamples(_BySample):
     epsilon: float
     weight: Tensor | None
     bias: Tensor | None
+    group_size: int = 1  # adjacent channels that share their statistics
 
     def eager(self) -> Tensor:
         features, weight, bias = self.features, self.weight, self.bias
@@ -70,12 +71,19 @@ class NormalizeSamples(_BySample):
         is_training = needs_gradient(features, weight, bias)
         values = widened(features) if is_training else features  # or the gradient's two parts would each be rounded
         means, variances = segments.moments(values)
+        if self.group_size > 1:
+            shared = self._over_group(means)
+            means, variances = shared, self._over_group(variances + (means - shared).square())
         if is_training:  # without epsilon, an empty sample would spoil the weight's gradient
             variances = variances.where(segments.starts.diff()[:, None] > 0, 1)
         scales = (variances + self.epsilon).rsqrt()
         scales = scales if weight is None else scales * weight.to(dtype)
         shifts = None if bias is None else bias.to(dtype).expand(scales.shape)
         return scale_rows(values, of_rows, means, scales, shifts).to(features.dtype)
+
+    def _over_group(self, values: Tensor) -> Tensor:
+        by_group: Tensor = values.unflatten(1, (-1, self.group_size))
+        return by_group.mean(2, keepdim=True).expand_as(by_group).flatten(1).contiguous()
 
 
 @eager_only
@@ -84,6 +92,8 @@ def split_batch(x: SparseConvTensor) -> list[SparseConvTensor]:
     _check_sparse("split_batch", x)
     indices = x._sites()[1].indices()
     samples, order = indices[:, 0].sort(stable=True)
+    has_sample = (samples >= 0) & (samples < x.batch_size)  # not so for some rows that SPCONV_OUTSIDE_GRID keeps
+    samples, order = samples[has_sample], order[has_sample]
     counts = torch.bincount(samples, minlength=x.batch_size).tolist()
     indices[:, 0] = 0
     parts = []
