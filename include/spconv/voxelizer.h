@@ -61,6 +61,7 @@ struct VoxelMeans {
   int max_points = 0;             // in a mean; 0 takes them all
   DType dtype = DType::kFloat32;  // of the features
   int64_t capacity = 0;           // of the features and indices
+  int max_voxels = 0;             // that each cloud keeps, by first appearance; 0 keeps them all
 };
 
 // Writes features [capacity, columns] and indices [capacity, 1 + ndim], batch first and x last, in order of first

@@ -172,6 +172,7 @@ def voxel_means(
     capacity: int,
     max_points: int,
     like: Tensor,
+    max_voxels: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Features in the dtype of `like` and indices, of `capacity` rows, and int32 [1]: how many voxels there are.
 

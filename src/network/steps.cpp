@@ -1,9 +1,14 @@
 #include "network/steps.h"
 
+#include "portable/levels.h"
+#include "portable/permute.h"
 #include "portable/rows.h"
+#include "portable/unpooling.h"
 #include "spconv/convolution.h"
 #include "spconv/dense.h"
+#include "spconv/lookup.h"
 #include "spconv/pooling.h"
+#include "spconv/segments.h"
 
 namespace spconv::detail {
 
@@ -56,6 +61,7 @@ class Pass {
       means.ends = input.ends;
       means.batch_size = static_cast<int>(grid.batch_size);
       means.max_points = voxelizer->points_per_voxel;
+      means.max_voxels = voxelizer->voxels_per_cloud;
       means.dtype = structure_.dtype;
       means.capacity = capacity.rows;
       voxel_means(context_, voxelizer->grid, means, values_[0].on(context_), indices.on(context_), count.on(context_));
@@ -67,9 +73,11 @@ class Pass {
   void run(const Step& step, const ValueSpec& result, void* y) {
     const DType dtype = structure_.dtype;
     const void* x = values_[step.inputs[0]].on(context_);
+    if (step.op == Op::kPermute) return permute(context_, x, size_of(dtype), step.view, step.axes, y);
     const int channels = channels_of(step.inputs[0]);
     const Sites& sites = *sites_[structure_.values[step.inputs[0]].sites];
     const auto rows = [&] { return Rows{sites.rows(), sites.count().on(context_)}; };
+    const auto features = [&] { return Features{x, dtype, rows(), channels}; };
     switch (step.op) {
       case Op::kConvolution: {
         Convolution conv;
@@ -103,7 +111,61 @@ class Pass {
         const DenseLayout layout = step.channels_last ? DenseLayout::kChannelsLast : DenseLayout::kChannelsFirst;
         return to_dense(context_, {&sites, channels, size_of(dtype), layout}, x, y);
       }
+      case Op::kAverageUnpool:
+        return average_unpool(context_, {rulebook_of(step), channels, dtype}, x, y);
+      case Op::kMaxUnpool:
+        return max_unpool(context_, {rulebook_of(step), channels, dtype}, x, values_[step.inputs[1]].on(context_), y);
+      case Op::kGlobalPool: {
+        const Buffer<int32_t> samples(context_, sites.rows()), members(context_, sites.rows());
+        find_samples(context_, sites, samples.on(context_), members.on(context_));
+        return reduce(step.reduce, {x, dtype, sites.rows(), channels}, members, sites.grid().batch_size, y);
+      }
+      case Op::kJoinLevels:
+        return join_levels(step, channels, y);
+      case Op::kActivation:
+        return activate(context_, features(), step.function, static_cast<float>(step.slope), y);
+      case Op::kLayerNorm:
+        return layer_norm(context_, features(), static_cast<const float*>(tensor(step.scale)),
+                          static_cast<const float*>(tensor(step.shift)), static_cast<float>(step.epsilon), y);
+      case Op::kSumChannels:
+        return sum_channels(context_, features(), result.channels(), y);
+      case Op::kPermute:
+        break;
     }
+  }
+
+  // y[i] comes from the rows of x whose id is i, for `count` values of i.
+  void reduce(Reduce kind, const Matrix& x, const Buffer<int32_t>& ids, int64_t count, void* y) const {
+    const Buffer<int32_t> order(context_, x.rows), starts(context_, count + 1);
+    const Segments segments{order.on(context_), starts.on(context_), x.rows, count};
+    sort_into_segments(context_, ids.on(context_), segments);
+    if (kind == Reduce::kMax) return max_segments(context_, segments, x, y, nullptr);
+    sum_segments(context_, segments, x, nullptr, kind == Reduce::kMean, y);
+  }
+
+  void join_levels(const Step& step, int channels, void* y) {
+    const RulebookSpec& join = structure_.rulebooks[step.rulebook];
+    std::vector<Level> levels;
+    for (size_t i = 0; i < join.levels.size(); ++i) {
+      levels.push_back({sites_[join.levels[i]].get(), join.scales[i], values_[step.inputs[i]].on(context_)});
+    }
+    const Stack stack = stack_levels(context_, levels, channels * size_of(structure_.dtype));
+    const int32_t* const indices = stack.indices.on(context_);
+    const Capacity capacity = capacity_of(join.output);
+    std::shared_ptr<const Sites>& joined = sites_[join.output];
+    if (!joined) {  // a window of one tap finds the distinct sites
+      const Grid& grid = structure_.sites[join.output].grid;
+      const std::vector<int64_t> ones(grid.ndim(), 1), zeros(grid.ndim(), 0);
+      const int32_t* const count = stack.ends.on(context_) + levels.size() - 1;
+      const auto stacked = std::make_shared<Sites>(context_, indices, IndexType::kInt32, count, grid,
+                                                   Capacity{stack.capacity, stack_name(capacity.name), &status_});
+      joined = Rulebook::build(context_, stacked, {Kind::kRegular, ones, ones, zeros, ones, zeros}, &capacity)
+                   ->output_sites();
+    }
+    const Buffer<int32_t> rows(context_, stack.capacity);
+    find_rows(context_, *joined, indices, IndexType::kInt32, stack.capacity, rows.on(context_));
+    reduce(Reduce::kSum, {stack.features.on(context_), structure_.dtype, stack.capacity, channels}, rows, capacity.rows,
+           y);
   }
 
   // Built at its first use, so that in a graph the steps before that do not wait for it. Its input sites exist by then:

@@ -1,6 +1,10 @@
 #include "network/structure.h"
 
+#include <numeric>
+#include <set>
+
 #include "network/json.h"
+#include "portable/permute.h"
 
 namespace spconv::detail {
 
@@ -70,8 +74,15 @@ class Reader {
     int64_t rows = field["capacity"].integer(1, kMaxRows);
     if (const auto given = overrides_.find(name); given != overrides_.end()) rows = given->second;
     require(rows >= 1 && rows <= kMaxRows, "the capacity of ", name, " is ", rows, "; it must be from 1 to ", kMaxRows);
-    require(result_.capacities.emplace(name, rows).second, "two capacities are named ", name);
+    take_name(name);
+    result_.capacities.emplace(name, rows);
     return name;
+  }
+
+  void take_name(const std::string& name) { require(names_.insert(name).second, "two capacities are named ", name); }
+
+  void require_version_2(const Field& field, const std::string& what) const {
+    require(file_.version >= 2, field.path(), " is a ", what, ", which format version 1 does not have");
   }
 
   void read_input(const Field& field) {
@@ -86,10 +97,46 @@ class Reader {
     const int ndim = static_cast<int>(checked_at(field, [&] { return grid.shape(); }).size());
     require(ndim == result_.sites[0].grid.ndim() && ndim <= result_.values[0].channels(), field.path(), " has ", ndim,
             " axes, which does not suit the input's shape and channels");
-    result_.voxelizer = {read_capacity(field), grid, static_cast<int>(field["points_per_voxel"].integer(0, kMaxRows))};
+    int voxels_per_cloud = 0;
+    if (field.has("voxels_per_cloud")) {
+      require_version_2(field["voxels_per_cloud"], "limit");
+      voxels_per_cloud = static_cast<int>(field["voxels_per_cloud"].integer(1, kMaxRows));
+    }
+    const int points_per_voxel = static_cast<int>(field["points_per_voxel"].integer(0, kMaxRows));
+    result_.voxelizer = {read_capacity(field), grid, points_per_voxel, voxels_per_cloud};
+  }
+
+  void read_join(const Field& field) {
+    require_version_2(field, "join");
+    RulebookSpec join{{}, kNone, static_cast<int>(result_.sites.size())};
+    for (const Field& name : field["levels"].list()) join.levels.push_back(sites_named(name));
+    for (const Field& scale : field["scales"].list())
+      join.scales.push_back(static_cast<int>(scale.integer(1, kMaxRows)));
+    require(!join.levels.empty() && join.levels.size() == join.scales.size(), field.path(),
+            " must have levels, and a scale for each");
+    const Grid& first = result_.sites[join.levels[0]].grid;
+    Grid grid{first.batch_size, {first.shape.begin() + 1, first.shape.end()}};
+    for (int64_t& size : grid.shape) size *= join.scales[0];
+    checked_at(field, [&] { grid.validate(); });
+    int64_t rows = 0;
+    for (size_t i = 0; i < join.levels.size(); ++i) {
+      const SitesSpec& level = result_.sites[join.levels[i]];
+      bool fits = level.grid.ndim() == 1 + grid.ndim();
+      for (int axis = 0; fits && axis < grid.ndim(); ++axis) {
+        fits = (level.grid.shape[1 + axis] - 1) * join.scales[i] < grid.shape[axis];
+      }
+      require(fits, field.path(), " scales ", text_of(level.grid.shape), " by ", join.scales[i],
+              ", which does not fit in ", text_of(grid.shape));
+      rows += result_.capacities.at(level.name);
+    }
+    require(rows <= kMaxRows, field.path(), " joins ", rows, " rows; the limit is ", kMaxRows);
+    result_.sites.push_back({read_capacity(field), grid});
+    take_name(stack_name(result_.sites.back().name));
+    result_.rulebooks.push_back(std::move(join));
   }
 
   void read_rulebook(const Field& field) {
+    if (field["kind"].text() == "join") return read_join(field);
     constexpr Kind kKinds[] = {Kind::kSubmanifold, Kind::kRegular, Kind::kTransposed};
     Geometry geometry;
     geometry.kind = kKinds[field["kind"].choice({"submanifold", "regular", "transposed"})];
@@ -111,12 +158,14 @@ class Reader {
   void read_step(const Field& field) {
     Step step{};
     step.op = static_cast<Op>(field["op"].choice(
-        {"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense", "sum_pool"}));
-    require(step.op <= Op::kDense || file_.version >= 2, field.path(), " is a ", field["op"].text(),
-            ", which format version 1 does not have");
-    for (const Field& input : field["inputs"].list()) step.inputs.push_back(use(input));
-    require(step.inputs.size() == 1 || (step.op == Op::kConcatenate && !step.inputs.empty()), field.path(), " has ",
-            step.inputs.size(), " inputs");
+        {"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense", "sum_pool", "average_unpool",
+         "max_unpool", "global_pool", "join_levels", "activation", "layer_norm", "sum_channels", "permute"}));
+    if (step.op > Op::kDense) require_version_2(field, field["op"].text());
+    for (const Field& input : field["inputs"].list()) step.inputs.push_back(use(input, step.op == Op::kPermute));
+    const size_t inputs = step.inputs.size();
+    const bool takes_any = step.op == Op::kConcatenate || step.op == Op::kJoinLevels;
+    require(takes_any ? inputs > 0 : inputs == (step.op == Op::kMaxUnpool ? 2 : 1), field.path(), " has ", inputs,
+            " inputs");
     result_.values.push_back(result_of(field, step));
     result_.steps.push_back(std::move(step));
   }
@@ -136,9 +185,37 @@ class Reader {
         return sparse(field, sites_reached(field, step, x), x.channels());
       case Op::kConcatenate:
         return concatenated(field, step, x);
-      default:
-        return densified(field, step, x);
+      case Op::kAverageUnpool:
+      case Op::kMaxUnpool:
+        return unpooled(field, step, x);
+      case Op::kGlobalPool:
+        step.reduce = static_cast<Reduce>(field["reduce"].choice({"max", "mean", "sum"}));
+        return dense(field, {result_.sites[x.sites].grid.batch_size, x.channels()});
+      case Op::kJoinLevels:
+        return joined(field, step, x);
+      case Op::kActivation:
+        step.function =
+            static_cast<Activation>(field["function"].choice({"gelu", "gelu_tanh", "silu", "leaky_relu", "sigmoid"}));
+        if (step.function == Activation::kLeakyRelu) step.slope = field["slope"].number();
+        return sparse(field, x.sites, x.channels());
+      case Op::kLayerNorm:
+        step.scale = vector_named(field, "scale", x);
+        step.shift = vector_named(field, "shift", x);
+        step.epsilon = field["epsilon"].number();
+        return sparse(field, x.sites, x.channels());
+      case Op::kSumChannels: {
+        const int64_t channels = field["channels"].integer(1, kMaxChannels);
+        require(x.channels() % channels == 0, field.path(), " cannot sum ", x.channels(), " channels to ", channels);
+        return sparse(field, x.sites, channels);
+      }
+      case Op::kPermute:
+        return permuted(field, step, x);
+      case Op::kDense:
+        break;
     }
+    step.channels_last = field.flag("channels_last");
+    const Grid& grid = result_.sites[x.sites].grid;
+    return dense(field, {grid.batch_size, grid.volume(), x.channels()});
   }
 
   ValueSpec convolved(const Field& field, Step& step, const ValueSpec& x) {
@@ -155,9 +232,7 @@ class Reader {
   }
 
   ValueSpec with_epilogue(const Field& field, Step& step, ValueSpec y) {
-    const auto vector = [&](const char* key) {
-      return field.has(key) ? tensor_named(field[key], DType::kFloat32, {y.channels()}) : "";
-    };
+    const auto vector = [&](const char* key) { return vector_named(field, key, y); };
     step.bias = vector("bias");
     step.mean = vector("mean");
     step.variance = vector("variance");
@@ -184,20 +259,50 @@ class Reader {
     return sparse(field, first.sites, channels);
   }
 
-  ValueSpec densified(const Field& field, Step& step, const ValueSpec& x) const {
-    step.channels_last = field.flag("channels_last");
-    const Grid& grid = result_.sites[x.sites].grid;
-    const std::vector<int64_t> shape = field["shape"].integers();
-    require(bytes_of(shape, result_.dtype, field.path()) ==
-                bytes_of({grid.batch_size, grid.volume(), x.channels()}, result_.dtype, field.path()),
-            field.path(), " has the shape ", text_of(shape), ", which does not hold ", grid.batch_size, " samples of ",
-            text_of(grid.shape), " with ", x.channels(), " channels");
-    return {kNone, shape};
+  ValueSpec unpooled(const Field& field, Step& step, const ValueSpec& x) const {
+    step.inverse = true;
+    const ValueSpec y = sparse(field, sites_reached(field, step, x), x.channels());
+    if (step.op == Op::kMaxUnpool) require_like(y, result_.values[step.inputs[1]], field["inputs"]);
+    return y;
+  }
+
+  ValueSpec joined(const Field& field, Step& step, const ValueSpec& first) const {
+    step.rulebook = position_in(result_.rulebooks, field["rulebook"]);
+    const RulebookSpec& join = result_.rulebooks[step.rulebook];
+    require(join.levels.size() == step.inputs.size(), field.path(), " needs a join with a level for each input");
+    for (size_t i = 0; i < join.levels.size(); ++i) {
+      require_like({join.levels[i], first.shape}, result_.values[step.inputs[i]], field["inputs"]);
+    }
+    return sparse(field, join.output, first.channels());
+  }
+
+  ValueSpec permuted(const Field& field, Step& step, const ValueSpec& x) const {
+    step.view = shape_holding(field["view"], x.shape);
+    step.axes = field["axes"].integers();
+    std::vector<int64_t> all(step.view.size());
+    std::iota(all.begin(), all.end(), 0);
+    require(all.size() <= kMaxPermutedAxes &&
+                std::is_permutation(all.begin(), all.end(), step.axes.begin(), step.axes.end()),
+            field.path(), " must name each axis of its view once, and there may be ", kMaxPermutedAxes);
+    return dense(field, x.shape);
+  }
+
+  ValueSpec dense(const Field& field, const std::vector<int64_t>& sizes) const {
+    return {kNone, shape_holding(field["shape"], sizes)};
+  }
+
+  std::vector<int64_t> shape_holding(const Field& field, const std::vector<int64_t>& sizes) const {
+    std::vector<int64_t> shape = field.integers();
+    const int64_t bytes = bytes_of(sizes, result_.dtype, field.path());
+    require(bytes_of(shape, result_.dtype, field.path()) == bytes, field.path(), " is ", text_of(shape),
+            ", which does not hold ", bytes / size_of(result_.dtype), " elements");
+    return shape;
   }
 
   int sites_reached(const Field& field, Step& step, const ValueSpec& x) const {
     step.rulebook = position_in(result_.rulebooks, field["rulebook"]);
     const RulebookSpec& rulebook = result_.rulebooks[step.rulebook];
+    require(rulebook.levels.empty(), field.path(), " cannot take a join as its rulebook");
     require(!step.inverse || rulebook.geometry.kind != Kind::kSubmanifold, field.path(),
             " is the inverse of a submanifold rulebook");
     require_on(step.inverse ? rulebook.output : rulebook.input, x, field["inputs"]);
@@ -213,9 +318,10 @@ class Reader {
   }
 
   // A value that the step being read takes.
-  int use(const Field& field) {
+  int use(const Field& field, bool is_dense = false) {
     const int value = position_in(result_.values, field);
-    require(result_.values[value].sites != kNone, field.path(), " is dense, and only sparse values can be inputs");
+    require((result_.values[value].sites == kNone) == is_dense, field.path(),
+            is_dense ? " is sparse, but must be dense" : " is dense, but must be sparse");
     result_.values[value].last_use = static_cast<int>(result_.steps.size());
     return value;
   }
@@ -225,12 +331,23 @@ class Reader {
             ", not those of ", result_.sites[value.sites].name);
   }
 
+  void require_like(const ValueSpec& wanted, const ValueSpec& value, const Field& field) const {
+    require_on(wanted.sites, value, field);
+    require(value.channels() == wanted.channels(), field.path(), " must have ", wanted.channels(), " channels, not ",
+            value.channels());
+  }
+
   int sites_named(const Field& field) const {
     const auto& all = result_.sites;
     const auto found =
         std::find_if(all.begin(), all.end(), [&](const SitesSpec& sites) { return sites.name == field.text(); });
     require(found != all.end(), field.path(), " refers to nothing: no earlier sites are named ", field.text());
     return static_cast<int>(found - all.begin());
+  }
+
+  // Empty if the key is absent.
+  std::string vector_named(const Field& field, const char* key, const ValueSpec& value) const {
+    return field.has(key) ? tensor_named(field[key], DType::kFloat32, {value.channels()}) : "";
   }
 
   std::string tensor_named(const Field& field, DType dtype, const std::vector<int64_t>& shape) const {
@@ -246,6 +363,7 @@ class Reader {
 
   const NetworkFile& file_;
   const Network::Capacities& overrides_;
+  std::set<std::string> names_;
   Structure result_{};
 };
 }  // namespace

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "network/file.h"
+#include "portable/rowwise.h"
 #include "spconv/network.h"
 
 namespace spconv::detail {
@@ -14,7 +15,7 @@ constexpr int kNone = -1;
 struct VoxelizerSpec {
   std::string name;  // of the points' capacity
   VoxelGrid grid;
-  int points_per_voxel;
+  int points_per_voxel, voxels_per_cloud;
 };
 
 struct SitesSpec {
@@ -25,6 +26,9 @@ struct SitesSpec {
 struct RulebookSpec {
   Geometry geometry;
   int input, output;  // sites
+
+  // A join has these in place of a geometry and an input.
+  std::vector<int> levels = {}, scales = {};
 };
 
 struct ValueSpec {
@@ -35,7 +39,29 @@ struct ValueSpec {
   int channels() const { return static_cast<int>(shape[1]); }
 };
 
-enum class Op { kConvolution, kEpilogue, kMaxPool, kAveragePool, kConcatenate, kDense, kSumPool };
+// Version 1 ends with kDense.
+enum class Op {
+  kConvolution,
+  kEpilogue,
+  kMaxPool,
+  kAveragePool,
+  kConcatenate,
+  kDense,
+  kSumPool,
+  kAverageUnpool,
+  kMaxUnpool,
+  kGlobalPool,
+  kJoinLevels,
+  kActivation,
+  kLayerNorm,
+  kSumChannels,
+  kPermute,
+};
+
+enum class Reduce { kMax, kMean, kSum };
+
+// The name under which a join's rows, before they are merged, report to the status.
+inline std::string stack_name(const std::string& joined) { return joined + " (stacked)"; }
 
 // Tensors go by name, and an empty name is an absent one.
 struct Step {
@@ -54,6 +80,10 @@ struct Step {
 
   bool floor_at_zero = false;
   bool channels_last = false;
+  Reduce reduce = Reduce::kMax;
+  Activation function = Activation::kGelu;
+  double slope = 0;
+  std::vector<int64_t> view, axes;
 };
 
 struct OutputSpec {

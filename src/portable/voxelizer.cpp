@@ -185,21 +185,52 @@ struct PadWithMean {
   }
 };
 
+// Where a cloud's voxels begin, among all that were opened and among those that are kept.
+struct CloudStart {
+  int32_t opened, kept;
+};
+
+struct LimitClouds {
+  const int32_t* opened;
+  VoxelMeans means;
+  CloudStart* starts;
+  int32_t* count;
+
+  SPCONV_HD void operator()(int64_t /*only*/) const {
+    CloudStart start{0, 0};
+    int64_t end = 0;
+    for (int cloud = 0; cloud < means.batch_size; ++cloud) {
+      starts[cloud] = start;
+      if (means.ends[cloud] <= end) continue;
+      end = means.ends[cloud] < means.points.rows ? means.ends[cloud] : means.points.rows;
+      const int32_t own = opened[end - 1] - start.opened;
+      start = {start.opened + own, start.kept + (own < means.max_voxels ? own : means.max_voxels)};
+    }
+    *count = start.kept;
+  }
+};
+
 template <class T>
 struct WriteMeans {
   Runs runs;
   const int32_t* opened;
+  const CloudStart* starts;  // null without a limit
   VoxelMeans means;
   void* features;
   int32_t *indices, *count;
 
   SPCONV_HD void operator()(int64_t head, int column) const {
-    if (head == 0 && column == 0) *count = opened[runs.count - 1];
+    if (head == 0 && column == 0 && starts == nullptr) *count = opened[runs.count - 1];
     if (!runs.is_head(head)) return;
-    const int64_t voxel = opened[runs.order[head]] - 1;
+    const uint64_t key = runs.keys[head];
+    int64_t voxel = opened[runs.order[head]] - 1;
+    if (starts != nullptr) {
+      const CloudStart start = starts[key / (runs.cells.volume / runs.cells.batch_size)];
+      if (voxel - start.opened >= means.max_voxels) return;
+      voxel += start.kept - start.opened;
+    }
     if (voxel >= means.capacity) return;
 
-    const uint64_t key = runs.keys[head];
     const int columns = means.points.columns;
     const int64_t end =
         means.max_points == 0 || runs.count - head < means.max_points ? runs.count : head + means.max_points;
@@ -309,6 +340,7 @@ void voxel_means(const Context& context, const VoxelGrid& grid, const VoxelMeans
   Grid{means.batch_size, shape}.validate();
   require(means.ends != nullptr && count != nullptr, "voxel means need the ends of the clouds, and room for a count");
   require(means.max_points >= 0, "max_points must not be negative, but is ", means.max_points);
+  require(means.max_voxels >= 0, "max_voxels must not be negative, but is ", means.max_voxels);
   require(means.capacity >= 0, "the capacity must not be negative, but is ", means.capacity);
   detail::require_array("features", features, means.capacity);
   detail::require_array("indices", indices, means.capacity);
@@ -320,10 +352,15 @@ void voxel_means(const Context& context, const VoxelGrid& grid, const VoxelMeans
   detail::group_points(context, grid, cells, points, means.ends, keys, order, opened);
   if (points.rows == 0) return detail::fill_bytes(context, count, 0, sizeof(*count));
   const detail::Runs runs{cells, keys.on(context), order.on(context), points.rows};
+  Buffer<detail::CloudStart> starts;
+  if (means.max_voxels > 0) {
+    starts = {context, means.batch_size};
+    detail::for_each(context, 1, detail::LimitClouds{opened.on(context), means, starts.on(context), count});
+  }
   detail::with_type(points.dtype, [&](auto element) {
-    detail::for_each_cell(
-        context, points.rows, points.columns,
-        detail::WriteMeans<decltype(element)>{runs, opened.on(context), means, features, indices, count});
+    detail::for_each_cell(context, points.rows, points.columns,
+                          detail::WriteMeans<decltype(element)>{runs, opened.on(context), starts.on(context), means,
+                                                                features, indices, count});
   });
 }
 

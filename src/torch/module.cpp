@@ -216,8 +216,8 @@ void define_voxelizer(py::module_& module) {
   module.def(
       "voxel_means",
       [](const at::Tensor& points, const at::Tensor& ends, Floats size, Floats range, int64_t capacity, int max_points,
-         const at::Tensor& like) {
-        return voxel_means(points, ends, grid_of(size, range), capacity, max_points, like);
+         const at::Tensor& like, int max_voxels) {
+        return voxel_means(points, ends, grid_of(size, range), capacity, max_points, like, max_voxels);
       },
       WithoutGil());
 }

@@ -85,13 +85,14 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxeli
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> voxel_means(const at::Tensor& points, const at::Tensor& ends,
                                                            const VoxelGrid& grid, int64_t capacity, int max_points,
-                                                           const at::Tensor& like) {
+                                                           const at::Tensor& like, int max_voxels) {
   SPCONV_RECORD("voxel_means");
   TORCH_CHECK_VALUE(ends.device() == points.device() && ends.is_contiguous(), "ends must be beside the points");
   const TorchContext context(points.device());
   const at::Tensor source = packed_without_threads(points);
   const VoxelMeans means{describe(source), ends.const_data_ptr<int32_t>(), static_cast<int>(ends.numel()),
-                         max_points,       dtype_of(like, "features"),     capacity};
+                         max_points,       dtype_of(like, "features"),     capacity,
+                         max_voxels};
   at::Tensor features = context.empty({capacity, source.size(1)}, like.scalar_type());
   at::Tensor indices = context.empty({capacity, static_cast<int64_t>(1 + grid.voxel_size.size())}, at::kInt);
   at::Tensor count = context.empty({1}, at::kInt);

@@ -21,6 +21,6 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>> voxeli
 // Features and indices of `capacity` rows, and int32 [1]: how many voxels there are. `ends` is int32 [batch].
 std::tuple<at::Tensor, at::Tensor, at::Tensor> voxel_means(const at::Tensor& points, const at::Tensor& ends,
                                                            const VoxelGrid& grid, int64_t capacity, int max_points,
-                                                           const at::Tensor& like);
+                                                           const at::Tensor& like, int max_voxels);
 
 }  // namespace spconv::pytorch

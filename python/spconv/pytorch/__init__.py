@@ -25,6 +25,7 @@ from spconv.pytorch._layers.checkpoint import convert_state_dict
 from spconv.pytorch._layers.voxelize import Voxelize
 from spconv.pytorch._profile import profile
 from spconv.pytorch._toolbox.group_norm import SparseGroupNorm
+from spconv.pytorch._toolbox.levels import JoinLevels
 from spconv.pytorch._toolbox.onto import SparseConvOnto1d, SparseConvOnto2d, SparseConvOnto3d, SparseConvOnto4d
 from spconv.pytorch._toolbox.samples import SparseInstanceNorm, broadcast_add, broadcast_mul, split_batch
 from spconv.pytorch._toolbox.unpool import (
@@ -96,6 +97,7 @@ __all__ = [
     "ConcatTable",
     "ConvAlgo",
     "Identity",
+    "JoinLevels",
     "JoinTable",
     "RemoveGrid",
     "SparseAvgPool1d",

@@ -26,8 +26,8 @@ VERSION_1 = Path(__file__).parents[1] / "data" / "version1.safetensors"
 LIMITS = {"max_voxels": 900, "max_points": 1000}
 
 
-def voxelize():
-    return sp.Voxelize([0.25, 0.25, 0.25], [-4, -4, -6, 4, 4, 6], max_num_points_per_voxel=2)
+def voxelize(**options):
+    return sp.Voxelize([0.25, 0.25, 0.25], [-4, -4, -6, 4, 4, 6], max_num_points_per_voxel=2, **options)
 
 
 def cloud(points, seed):
@@ -71,6 +71,41 @@ class Assorted(nn.Module):
         }
 
 
+class Later(nn.Module):
+    """Every step of version 2. With 8 or 16 channels a kernel moves several at once."""
+
+    def __init__(self, width=6):
+        super().__init__()
+        self.voxelize = voxelize(max_num_voxels=200)
+        self.first = sp.SparseSequential(sp.SubMConv3d(4, 2 * width, 3), nn.LayerNorm(2 * width), nn.GELU())
+        self.down = sp.SparseSequential(
+            sp.SparseConv3d(width, width, 3, 2, 1, indice_key="down"), nn.SiLU(inplace=True), nn.GELU("tanh")
+        )
+        self.pool, self.unpool = sp.SparseMaxPool3d(3, 2, 1, indice_key="pool"), sp.SparseMaxUnpool3d(3, "pool")
+        self.spread, self.join = sp.SparseAvgUnpool3d(3, "down"), sp.JoinLevels([1, 2, 4])
+        self.flat = sp.SparseSequential(sp.SparseConv2d(width, width, 3, 2, 1), nn.LeakyReLU(0.2))
+        self.pools = nn.ModuleList([sp.SparseGlobalMaxPool(), sp.SparseGlobalAvgPool(), sp.SparseGlobalSumPool()])
+        for parameter in self.first[1].parameters():
+            nn.init.uniform_(parameter, 0.5, 1.5)
+
+    def forward(self, points):
+        wide = self.first(self.voxelize(points))
+        rows, channels = wide.features.shape
+        fine = wide.replace_feature(wide.features.view(rows, channels // 2, 2).sum(2))
+        middle = self.down(fine)
+        coarse = self.pool(middle)
+        joined = self.join([fine, middle, coarse])
+        array = coarse.dense()
+        return {
+            "wide": wide.replace_feature(nn.functional.layer_norm(wide.features, [channels], eps=0.1).sigmoid()),
+            "back": [self.spread(middle), self.unpool(coarse)],
+            "joined": joined,
+            "flat": self.flat(joined).dense().transpose(2, 3),
+            "map": array.permute(0, 1, 4, 2, 3).reshape(len(array), -1, *array.shape[2:4]),
+            "samples": [pool(middle) for pool in self.pools],
+        }
+
+
 def with_fixed_weights(model):
     for i, (name, tensor) in enumerate(sorted(model.state_dict().items())):
         values = (torch.arange(tensor.numel()) * 7 + i) % 11 / 8
@@ -88,6 +123,8 @@ MODELS = {
     "unet": lambda: after_voxelizer(models.MinkUNet(4, (8, 8, 16), (16, 8))),
     "pooled": lambda: after_voxelizer(models.DOPSUNet(4, (8, 16))),
     "assorted": Assorted,
+    "later": Later,
+    "later, wide": lambda: Later(8),
     "summed": lambda: after_voxelizer(
         sp.SubMConv3d(4, 8, 3), sp.SparseSumPool3d(3, 2, 1), sp.SubMConv3d(8, 8, 3), sp.pool.SparseMaxPool(3, subm=True)
     ),

@@ -40,7 +40,9 @@ def test_cpp_equals_eager_on_other_scans(name, device, file, tmp_path):
 
 
 @needs_program
-@pytest.mark.parametrize(("name", "dtype"), [("unet", torch.float16), ("assorted", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("unet", torch.float16), ("assorted", torch.bfloat16), ("later, wide", torch.float16)]
+)
 def test_16_bits_and_a_batch(name, dtype, device, file, tmp_path):
     model = trained(MODELS[name](), device, dtype)
     sp.export(sp.fuse(model), [cloud(150, seed).to(device) for seed in range(3)], file, **LIMITS)
@@ -133,7 +135,7 @@ def test_a_model_on_voxels_has_the_same_steps(device, file):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x.features.sigmoid(), "in module 2, aten.sigmoid"),
+        (lambda x: x.features.tanh(), "in module 2, aten.tanh"),
         (lambda x: x.features.unsqueeze(1), "aten.unsqueeze"),
         (lambda x: x.indices.clone(), "not made from the input's features"),
         (lambda x: x.features.mean(0), "aten.mean"),
@@ -141,7 +143,13 @@ def test_a_model_on_voxels_has_the_same_steps(device, file):
         (lambda x: x.features.half(), "aten._to_copy"),
         (lambda x: torch.add(x.features, x.features, alpha=2), "aten.add"),
         (lambda x: x.dense().relu(), "aten.relu.default on a dense tensor"),
-        (lambda x: x.dense().transpose(1, 2), "aten.transpose"),
+        (lambda x: x.dense().transpose(1, 2)[:, 1:], "aten.slice"),
+        (lambda x: x.dense().sum(2), "on a dense tensor"),
+        (lambda x: x.dense().view(2, 2, 2, 2, 2, 2, 2, 2, -1).transpose(0, 1), "axes that are permuted is 9"),
+        (lambda x: x.features.unflatten(1, (2, 2)).sum(1), "aten.sum"),
+        (lambda x: x.features.unflatten(1, (2, 2)).transpose(1, 2).sum(2), "aten.transpose"),
+        (lambda x: x.features.unflatten(1, (2, 2)).relu().sum(2), r"relu.default on features of the shape .rows, 2, 2"),
+        (lambda x: nn.functional.layer_norm(x.features.unflatten(1, (2, 2)), [2]).flatten(1), "layer_norm"),
         (lambda x: x.indices + 1, "on indices"),
         (lambda x: sp.SparseConvTensor(x.features, x.indices, [99, 99, 99], 1), "indices that the model has changed"),
         (lambda x: torch.ones(3), "not made from the input's features"),

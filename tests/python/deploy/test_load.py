@@ -11,6 +11,7 @@ from exported import (
     MODELS,
     VERSION_1,
     Assorted,
+    Later,
     assert_equals_eager,
     assert_same_results,
     by_name,
@@ -18,6 +19,7 @@ from exported import (
     contents,
     damaged,
     needs_program,
+    run_program,
     trained,
     voxelize,
     with_fixed_weights,
@@ -102,9 +104,12 @@ def test_equals_the_model_and_exports_the_same_steps(name, device, file):
 
 
 @needs_program
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_equals_cpp_on_a_batch(dtype, device, file, tmp_path):
-    sp.export(trained(Assorted(), dtype=dtype), [cloud(150, 0), cloud(150, 1)], file, **LIMITS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [(Assorted, torch.float32), (Assorted, torch.bfloat16), (Later, torch.float32), (Later, torch.float16)],
+)
+def test_equals_cpp_on_a_batch(kind, dtype, device, file, tmp_path):
+    sp.export(trained(kind(), dtype=dtype), [cloud(150, 0), cloud(150, 1)], file, **LIMITS)
     assert_equals_eager(sp.load(file, device), file, [cloud(300, 2), cloud(77, 3)], device, tmp_path, dtype=dtype)
 
 
@@ -237,13 +242,16 @@ def paths_in(value, path=()):
         yield from paths_in(item, (*path, key))
 
 
-@pytest.mark.parametrize("source", ["odd", "assorted"])
+@pytest.mark.parametrize("source", ["odd", "assorted", "later"])
 def test_a_mutated_structure_is_refused_or_runs(source, file):
-    network, tensors = odd_network() if source == "odd" else contents(VERSION_1)
+    if source == "later":
+        sp.export(Later().eval(), cloud(50, 0), file, **LIMITS)
+    network, tensors = odd_network() if source == "odd" else contents(file if source == "later" else VERSION_1)
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     generator, (paths, own) = random.Random(0), zip(*paths_in(network), strict=True)
     strange = [None, -1, 0, 1, 2, 3, 2**31 - 1, 2**63, 10**400, 0.5, 1e39, True, "", "\ud800", [], {}, [[]]]
     ran = 0
-    for _ in range(150):
+    for _ in range(200):
         value = generator.choice(generator.choice([strange, own]))
         write(file, edited(network, generator.choice(paths), value), tensors)
         try:
@@ -254,4 +262,37 @@ def test_a_mutated_structure_is_refused_or_runs(source, file):
         if loaded.voxelize is not None and (batch_size := loaded._input[1]) < 10:
             loaded([cloud(20, 0)] * batch_size)
             ran += 1
-    assert 5 < ran < 75
+    assert 5 < ran < 100
+
+
+@needs_program
+def test_cpp_refuses_what_load_refuses(file, tmp_path):
+    sp.export(Later().eval(), cloud(50, 0), file, **LIMITS)
+    network, tensors = contents(file)
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    at = {step["op"]: ("steps", i) for i, step in enumerate(network["steps"])}
+    join = next(i for i, rulebook in enumerate(network["rulebooks"]) if rulebook["kind"] == "join")
+    for path, value in [
+        (("voxelizer", "voxels_per_cloud"), 0),
+        (("voxelizer", "name"), "join (stacked)"),
+        (("rulebooks", join, "scales"), [1, 2, 5]),
+        (("rulebooks", join, "scales"), [1, 2]),
+        (("rulebooks", join, "levels"), ["input", "input", "input"]),
+        ((*at["join_levels"], "rulebook"), 0),
+        ((*at["join_levels"], "inputs", 0), 1),
+        ((*at["max_pool"], "rulebook"), join),
+        ((*at["max_unpool"], "inputs", 1), 0),
+        ((*at["max_unpool"], "inputs", 1), None),
+        ((*at["average_unpool"], "rulebook"), 0),
+        ((*at["global_pool"], "shape"), [7]),
+        ((*at["sum_channels"], "channels"), 5),
+        ((*at["layer_norm"], "scale"), "1.weight"),
+        ((*at["activation"], "function"), "tanh"),
+        ((*at["permute"], "axes", 0), 7),
+        ((*at["permute"], "view", 0), 1),
+        ((*at["permute"], "inputs"), [0]),
+    ]:
+        write(file, edited(network, path, value), tensors)
+        with pytest.raises(ValueError, match="network"):
+            sp.load(file)
+        assert f"{file}: " in run_program(file, [cloud(9, 0)], "cpu", tmp_path).stderr, path

@@ -45,8 +45,11 @@ CASES = {
     "AveragePool": (lambda: [sp.SparseAvgPool3d(3, 2)], ["average_pool"]),
     "SumPool": (lambda: [sp.SparseSumPool3d(3, 2)], ["sum_pool"]),
     "Densify": (lambda: [sp.ToDense()], ["dense"]),
-    "AverageUnpool": (lambda: [sp.SparseAvgPool3d(3, 2, indice_key="a"), sp.SparseAvgUnpool3d(3, "a")], None),
-    "PoolSamples": (lambda: [sp.SparseGlobalMaxPool()], None),
+    "AverageUnpool": (
+        lambda: [sp.SparseAvgPool3d(3, 2, indice_key="a"), sp.SparseAvgUnpool3d(3, "a")],
+        ["average_pool", "average_unpool"],
+    ),
+    "PoolSamples": (lambda: [sp.SparseGlobalMaxPool()], ["global_pool"]),
     "NormalizeSamples": (lambda: [sp.SparseInstanceNorm(4, affine=True)], None),
     "Broadcast": (calling(sp.broadcast_mul), None),
     "ReadAtPoints": (calling(sp.utils.voxels_to_points), None),

@@ -16,6 +16,7 @@ from spconv.pytorch._deploy.graph import Node
 from spconv.pytorch._sparse.checks import MAX_ROWS
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Window, one_tap
+from spconv.pytorch._toolbox.levels import joined_shape
 
 
 @contextmanager
@@ -47,6 +48,12 @@ def stored_route(sites: SiteSet, window: Window, name: str = "", rows: int = 0) 
     return Route(window, sites, output, None)  # type: ignore[arg-type]
 
 
+def stored_join(levels: list[SiteSet], scales: list[int], name: str, rows: int) -> graph.Join:
+    shape = joined_shape([sites.shape for sites in levels], scales)
+    require("the number of rows that are joined", sum(sites.rows for sites in levels), 1, MAX_ROWS)
+    return graph.Join(levels, scales, StoredSites(name, rows, shape, levels[0].batch_size))
+
+
 def sites_of(x: Node) -> SiteSet:
     if x.sites is None:
         raise ValueError("an input is dense, but must be sparse")
@@ -59,7 +66,15 @@ def _require_on(sites: Any, x: Node) -> None:
         raise ValueError(f"an input must lie on the sites of {quoted(sites.name)}, not those of {quoted(own.name)}")
 
 
+def _require_like(sites: SiteSet | None, channels: int, x: Node) -> None:
+    _require_on(sites, x)
+    if x.shape[1] != channels:
+        raise ValueError(f"an input must have {channels} channels, not {x.shape[1]}")
+
+
 def _reached(route: Route, inverse: bool, x: Node) -> SiteSet:
+    if inverse and route.window.is_submanifold:
+        raise ValueError("it is the inverse of a submanifold layer")
     _require_on(route.output if inverse else route.input, x)
     return route.input if inverse else route.output
 
@@ -77,20 +92,39 @@ class Assembly:
         check_limits(self.nodes[0])
 
     def add(self, step: graph.Step, inputs: list[Node]) -> Node:
-        if len(inputs) != 1 and not (inputs and isinstance(step, graph.Concatenate)):
+        if len(inputs) != _count_inputs(step, len(inputs)):
             raise ValueError(f"there are {len(inputs)} inputs")
         sites, shape = _result_of(step, inputs)
         node = Node(step, inputs, sites, self.dtype, shape if sites is None else (sites.rows, *shape))
         check_limits(node)
-        if node.epilogue is not None:
-            _check_epilogue(node.epilogue, node)
+        if (epilogue := node.epilogue) is not None:
+            _check_vectors(epilogue, shape[0])
+            if epilogue.residual is not None:
+                _require_like(sites, shape[0], epilogue.residual)
         self.nodes.append(node)
         return node
+
+
+def _count_inputs(step: graph.Step, given: int) -> int:
+    match step:
+        case graph.Concatenate():
+            return max(given, 1)
+        case graph.JoinLevels():
+            return len(step.rulebook.levels)
+        case graph.Unpool(op="max_unpool"):
+            return 2
+    return 1
 
 
 def _result_of(step: graph.Step, inputs: list[Node]) -> tuple[SiteSet | None, tuple[int, ...]]:
     """Its sites and its channels; or if it is dense, its shape."""
     x = inputs[0]
+    if isinstance(step, graph.Permute):
+        if x.sites is not None:
+            raise ValueError("the input is sparse, but must be dense")
+        if sorted(step.axes) != list(range(len(step.view))):
+            raise ValueError(f"{quoted(step.axes)} must name each of {len(step.view)} axes once")
+        return None, _holding(step.shape, math.prod(_holding(step.view, math.prod(x.shape))))
     sites, channels = sites_of(x), x.shape[1]
     match step:
         case graph.Convolution():
@@ -108,6 +142,22 @@ def _result_of(step: graph.Step, inputs: list[Node]) -> tuple[SiteSet | None, tu
             return sites, (sum(part.shape[1] for part in inputs),)
         case graph.Dense():
             return None, _holding(step.shape, sites.batch_size * math.prod(sites.shape) * channels)
+        case graph.GlobalPool():
+            return None, _holding(step.shape, sites.batch_size * channels)
+        case graph.Unpool():
+            for pooled in inputs[1:]:
+                _require_like(step.rulebook.input, channels, pooled)
+            return _reached(step.rulebook, True, x), (channels,)
+        case graph.JoinLevels():
+            for level, part in zip(step.rulebook.levels, inputs, strict=True):
+                _require_like(level, channels, part)
+            return step.rulebook.output, (channels,)
+        case graph.SumChannels():
+            if channels % step.channels:
+                raise ValueError(f"{channels} channels cannot be summed to {step.channels}")
+            return sites, (step.channels,)
+        case graph.LayerNorm():
+            _check_vectors(step, channels)
     return sites, (channels,)
 
 
@@ -115,11 +165,3 @@ def _check_vectors(step: Any, channels: int) -> None:
     for name, vector in vars(step).items():
         if isinstance(vector, torch.Tensor) and vector.shape != (channels,):
             raise ValueError(f"the {name} must have the shape [{channels}], not {quoted(list(vector.shape))}")
-
-
-def _check_epilogue(epilogue: graph.Epilogue, node: Node) -> None:
-    _check_vectors(epilogue, node.shape[1])
-    if (residual := epilogue.residual) is not None:
-        _require_on(node.sites, residual)
-        if residual.shape != node.shape:
-            raise ValueError(f"{residual.shape[1]} channels are added to {node.shape[1]}")

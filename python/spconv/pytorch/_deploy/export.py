@@ -70,5 +70,4 @@ def export(
     fold(graph)
     network, tensors = writer.describe(graph)
     writer.write(path, network, tensors)
-    parts = [network.get("voxelizer", {}), network["input"], *network["rulebooks"]]
-    return {part["name"]: part["capacity"] for part in parts if "capacity" in part}
+    return writer.capacities_in(network)

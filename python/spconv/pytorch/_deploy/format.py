@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch._deploy.fields import MAX_FLOAT
-from spconv.pytorch._deploy.graph import Node
+from spconv.pytorch._deploy.graph import Node, Permute
 from spconv.pytorch._sparse.checks import MAX_ROWS
 from spconv.pytorch._sparse.window import REGULAR, SUBMANIFOLD, TRANSPOSED
 
@@ -21,7 +21,12 @@ DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 KINDS = {"submanifold": SUBMANIFOLD, "regular": REGULAR, "transposed": TRANSPOSED}
 MAX_CHANNELS, MAX_BATCH_SIZE, MAX_BYTES = 2**15, 2**16, 2**40
 MAX_ENTRIES = 2**14  # of steps, rulebooks, outputs, or a step's inputs
-MAX_AXES = 64  # of a dense value
+MAX_AXES, MAX_PERMUTED_AXES = 64, 8
+
+
+def stack_name(joined: str) -> str:
+    """No capacity may have it: the runtime counts a join's rows under this name, before they are merged."""
+    return f"{joined} (stacked)"
 
 
 def require(what: str, value: float, low: float, high: float) -> None:
@@ -38,6 +43,8 @@ def check_limits(node: Node) -> None:
         require("the batch size", node.sites.batch_size, 1, MAX_BATCH_SIZE)
         require("a number of channels", node.shape[1], 1, MAX_CHANNELS)
     step: Any = node.step
+    if isinstance(step, Permute):
+        require("the number of axes that are permuted", len(step.view), 0, MAX_PERMUTED_AXES)
     for name, value in vars(node.epilogue or step).items():
         if isinstance(value, float):
             require(f"a step's {name}", value, -MAX_FLOAT, MAX_FLOAT)

@@ -92,7 +92,91 @@ class Dense:
     shape: list[int]
 
 
-Step = Input | Indices | Opaque | Epilogue | Convolution | Pool | Concatenate | Dense
+@dataclass(eq=False)
+class Unpool:
+    """Max unpooling has a second input: the features that were pooled."""
+
+    op: str
+    rulebook: Route
+
+
+@dataclass(eq=False)
+class GlobalPool:
+    op: ClassVar[str] = "global_pool"
+
+    reduce: str
+    shape: list[int]
+
+
+@dataclass(eq=False)
+class Join:
+    """To a join what a `Route` is to a window."""
+
+    levels: list[SiteSet]
+    scales: list[int]
+    output: SiteSet
+
+
+@dataclass(eq=False)
+class JoinLevels:
+    op: ClassVar[str] = "join_levels"
+
+    rulebook: Join
+
+
+@dataclass(eq=False)
+class Activation:
+    op: ClassVar[str] = "activation"
+
+    function: str
+    slope: float | None = None
+
+
+@dataclass(eq=False)
+class LayerNorm:
+    op: ClassVar[str] = "layer_norm"
+
+    scale: Tensor | None
+    shift: Tensor | None
+    epsilon: float
+
+
+@dataclass(eq=False)
+class SumChannels:
+    op: ClassVar[str] = "sum_channels"
+
+    channels: int
+
+
+@dataclass(eq=False)
+class Permute:
+    """x.view(view).permute(axes).reshape(shape), of a dense value."""
+
+    op: ClassVar[str] = "permute"
+
+    view: list[int]
+    axes: list[int]
+    shape: list[int]
+
+
+DenseStep = Dense | GlobalPool | Permute
+"""Those whose result is dense. Their `shape` may be any with as many elements."""
+
+Step = (
+    Input
+    | Indices
+    | Opaque
+    | Epilogue
+    | Convolution
+    | Pool
+    | Concatenate
+    | Unpool
+    | JoinLevels
+    | Activation
+    | LayerNorm
+    | SumChannels
+    | DenseStep
+)
 
 
 @dataclass(eq=False)

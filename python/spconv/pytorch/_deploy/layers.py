@@ -12,10 +12,18 @@ from spconv.pytorch import conv, pool
 from spconv.pytorch._deploy import graph
 from spconv.pytorch._deploy.graph import Node
 from spconv.pytorch._sparse.window import TRANSPOSED, Window
+from spconv.pytorch._toolbox import levels, unpool
 from spconv.pytorch.core import SparseConvTensor
-from spconv.pytorch.modules import SparseModule, SparseSequential
+from spconv.pytorch.modules import SparseModule, SparseSequential, ToDense
 
 _POOLS = {"max_pool": "SparseMaxPool", "average_pool": "SparseAvgPool", "sum_pool": "SparseSumPool"}
+_GLOBAL_POOLS = {"max": pool.SparseGlobalMaxPool, "mean": pool.SparseGlobalAvgPool, "sum": pool.SparseGlobalSumPool}
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_tanh": lambda: nn.GELU("tanh"),
+    "silu": nn.SiLU,
+    "sigmoid": nn.Sigmoid,
+}
 
 
 class Bias(nn.Module):
@@ -43,16 +51,62 @@ class Concatenate(SparseModule):
         return parts[0].replace_feature(torch.cat([part.features for part in parts], 1))
 
 
-class Dense(SparseModule):
-    def __init__(self, channels_last: bool, shape: list[int]) -> None:
+class Join(SparseModule):
+    def __init__(self, scales: list[int]) -> None:
         super().__init__()
-        self.channels_last, self.shape = channels_last, shape
+        self.join = levels.JoinLevels(scales)
+
+    def forward(self, *parts: SparseConvTensor) -> Any:
+        return self.join(parts)
+
+
+class MaxUnpool(SparseModule):
+    """The file names the features that were pooled, but need not hold the pool, so this one has its own."""
+
+    def __init__(self, pooling: nn.Module, unpooling: nn.Module) -> None:
+        super().__init__()
+        self.pool, self.unpool = pooling, unpooling
+
+    def forward(self, x: SparseConvTensor, pooled: SparseConvTensor) -> Any:
+        return self.unpool(self.pool(pooled).replace_feature(x.features))
+
+
+class SumChannels(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features.unflatten(1, (self.channels, features.shape[1] // self.channels)).sum(2)
+
+
+class ChannelsLast(SparseModule):
+    def forward(self, x: SparseConvTensor) -> Tensor:
+        return x.dense(channels_first=False)
+
+
+class Reshape(nn.Module):
+    def __init__(self, shape: list[int]) -> None:
+        super().__init__()
+        self.shape = shape
 
     def extra_repr(self) -> str:
-        return f"channels_last={self.channels_last}, shape={self.shape}"
+        return str(self.shape)
 
-    def forward(self, x: SparseConvTensor) -> Tensor:
-        return x.dense(not self.channels_last).view(self.shape)
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(self.shape)
+
+
+class Permute(nn.Module):
+    def __init__(self, axes: list[int]) -> None:
+        super().__init__()
+        self.axes = axes
+
+    def extra_repr(self) -> str:
+        return str(self.axes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(self.axes).contiguous()
 
 
 class OneTapConvolution(conv.SparseConvolution):
@@ -67,6 +121,21 @@ def _with_window(layer: Any, window: Window) -> Any:
     layer.subm, layer.transposed = window.is_submanifold, window.kind == TRANSPOSED
     layer.stride, layer.padding, layer.dilation, layer.output_padding = window[2:]
     return layer
+
+
+def _pool(step: graph.Pool, key: str | None) -> nn.Module:
+    window = step.rulebook.window
+    options = {"floor_at_zero": step.floor_at_zero} if step.op == "max_pool" else {}
+    kind = getattr(pool, f"{_POOLS[step.op]}{len(window.kernel)}d")
+    layer: nn.Module = _with_window(kind(window.kernel, indice_key=key, **options), window)
+    return layer
+
+
+def _unpool(step: graph.Unpool, key: str | None) -> nn.Module:
+    kernel, is_max = step.rulebook.window.kernel, step.op == "max_unpool"
+    key = "pool" if is_max else key
+    layer: nn.Module = getattr(unpool, f"Sparse{'Max' if is_max else 'Avg'}Unpool{len(kernel)}d")(kernel, key)
+    return MaxUnpool(_pool(graph.Pool("max_pool", step.rulebook), key), layer) if is_max else layer
 
 
 class Layers:
@@ -85,15 +154,30 @@ class Layers:
                 first = [] if step.bias is None else [Bias(self._parameter(step.bias, self._dtype))]
                 return self._with_epilogue(first, step, node.shape[1])
             case graph.Pool():
-                window = step.rulebook.window
-                options = {"floor_at_zero": step.floor_at_zero} if step.op == "max_pool" else {}
-                kind = getattr(pool, f"{_POOLS[step.op]}{len(window.kernel)}d")
-                layer: nn.Module = _with_window(kind(window.kernel, indice_key=key, **options), window)
-                return layer
+                return _pool(step, key)
+            case graph.Unpool():
+                return _unpool(step, key)
             case graph.Concatenate():
                 return Concatenate()
             case graph.Dense():
-                return Dense(step.channels_last, step.shape)
+                return SparseSequential(ChannelsLast() if step.channels_last else ToDense(), Reshape(step.shape))
+            case graph.GlobalPool():
+                return SparseSequential(_GLOBAL_POOLS[step.reduce](), Reshape(step.shape))
+            case graph.Permute():
+                return nn.Sequential(Reshape(step.view), Permute(step.axes), Reshape(step.shape))
+            case graph.JoinLevels():
+                return Join(step.rulebook.scales)
+            case graph.Activation():
+                return SparseSequential(
+                    _ACTIVATIONS[step.function]() if step.slope is None else nn.LeakyReLU(step.slope)
+                )
+            case graph.LayerNorm():
+                norm = nn.LayerNorm(node.shape[1], step.epsilon, elementwise_affine=False)
+                for name, vector in ("weight", step.scale), ("bias", step.shift):
+                    setattr(norm, name, None if vector is None else self._parameter(vector, self._dtype))
+                return SparseSequential(norm)
+            case graph.SumChannels():
+                return SparseSequential(SumChannels(step.channels))
         raise AssertionError(step)
 
     def _once(self, key: Hashable, make: Callable[[], Tensor]) -> Any:

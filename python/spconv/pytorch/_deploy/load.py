@@ -17,6 +17,7 @@ from spconv.pytorch._deploy.layers import Layers
 from spconv.pytorch._deploy.padding import INPUT, POINTS
 from spconv.pytorch._layers.windowed import WindowedLayer
 from spconv.pytorch._sparse.sites import Route
+from spconv.pytorch._toolbox.levels import JoinLevels
 from spconv.pytorch.core import SparseConvTensor, _check_features
 from spconv.pytorch.modules import SparseModule
 
@@ -53,7 +54,7 @@ class Loaded(SparseModule):
         for node in _creators(nodes).values():
             step = positions[node] - 1
             modules = self.steps[step].named_modules(prefix=f"steps.{step}")
-            name = next(name for name, module in modules if isinstance(module, WindowedLayer))
+            name = next(name for name, module in modules if isinstance(module, (WindowedLayer, JoinLevels)))
             self.capacities[name] = node.shape[0]
 
     def forward(self, input: Any) -> Any:
@@ -87,12 +88,12 @@ def _with_entries(x: SparseConvTensor, entries: dict[str, Any]) -> SparseConvTen
     return x
 
 
-def _creators(nodes: list[Node]) -> dict[Route, Node]:
+def _creators(nodes: list[Node]) -> dict[Route | graph.Join, Node]:
     """For each rulebook that creates sites, the first step that takes it."""
-    creators: dict[Route, Node] = {}
+    creators: dict[Route | graph.Join, Node] = {}
     for node in nodes:
         route = getattr(node.step, "rulebook", None)
-        if route is not None and not route.window.is_submanifold:
+        if isinstance(route, graph.Join) or (route is not None and not route.window.is_submanifold):
             creators.setdefault(route, node)
     return creators
 
@@ -100,7 +101,12 @@ def _creators(nodes: list[Node]) -> dict[Route, Node]:
 def _undone(nodes: list[Node]) -> dict[Node, Node]:
     """For each step that goes back along a rulebook, the step whose key it needs."""
     creators = _creators(nodes)
-    return {x: creators[x.step.rulebook] for x in nodes if isinstance(x.step, graph.Convolution) and x.step.inverse}
+    undone = {}
+    for node in nodes:
+        match node.step:
+            case graph.Convolution(inverse=True) | graph.Unpool(op="average_unpool"):
+                undone[node] = creators[node.step.rulebook]
+    return undone
 
 
 def _nested(named: dict[str, Tensor | SparseConvTensor], depth: int) -> Any:

@@ -16,8 +16,12 @@ from spconv.pytorch._deploy.graph import Graph, Node, Step
 from spconv.pytorch._ops import operations
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import one_tap
+from spconv.pytorch._toolbox.samples import PoolSamples
+from spconv.pytorch._toolbox.unpool import AverageUnpool
 
 _MOVED = "a sparse tensor on indices that the model has changed"
+_VIEWS = frozenset(("alias", "clone", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"))
+_TRANSPOSES = frozenset(("permute", "t", "transpose"))
 _Lowered = Node | tuple[Step, list[Node]]  # a value that exists already, or a new step and its inputs
 
 
@@ -25,15 +29,30 @@ class _Unknown(Exception):
     """What no step stands for."""
 
 
+def _memory_order(tensor: Tensor) -> list[int]:
+    """Its axes from the outermost to the innermost, but for those of size 1."""
+    return sorted((axis for axis, size in enumerate(tensor.shape) if size > 1), key=tensor.stride, reverse=True)
+
+
+def _permutation(x: Tensor, order: list[int], shape: Iterable[int]) -> graph.Permute | None:
+    """What puts a view's elements in the order of these axes, unless they lie so already."""
+    own = _memory_order(x)
+    if own == order:
+        return None
+    return graph.Permute([x.shape[axis] for axis in own], [own.index(axis) for axis in order], list(shape))
+
+
 class Lowering:
     """Follows values by their storage. Only a view of a whole array keeps its value; any other makes it opaque.
 
+    A node stands for the array as it lies in memory, and a view's own shape and strides count when a step reads it.
     A tensor that has no node is a constant: a weight, or something made from weights alone.
     """
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._held: dict[StorageWeakRef, Node] = {}
+        self._reshapes: dict[StorageWeakRef, graph.Opaque] = {}  # of sparse values: the last of each
 
     def add_input(self, step: graph.Input, features: Tensor, sites: SiteSet) -> None:
         self._add(graph.Opaque("a second Voxelize") if self._nodes else step, [], features, sites)
@@ -44,12 +63,25 @@ class Lowering:
     def add_operation(self, operation: operations.Operation, result: Tensor, place: Callable[[], str]) -> None:
         self._lower(lambda: self._operation(operation, result), operation, [result], operation.target, place)
 
+    def add_step(
+        self,
+        step: Step,
+        operands: list[tuple[Tensor, SiteSet]],
+        result: Tensor,
+        sites: SiteSet,
+        place: Callable[[], str],
+    ) -> None:
+        def lower() -> _Lowered:
+            return step, [self._sparse(features, type(step).__name__, own) for features, own in operands]
+
+        self._lower(lower, operands, [result], sites, place)
+
     def add_call(self, call: Call, result: Any, place: Callable[[], str]) -> None:
         results = [*tensors_in(result), *call.written()]
         if torch.Tag.nondeterministic_seeded in call.operator.tags:  # it is no constant, whatever it reads
             self._add_opaque(str(call.operator), call.arguments, results, place())
         elif results:
-            self._lower(lambda: self._call(call, results[0]), call.arguments, results, None, place)
+            self._lower(lambda: self._call(call, results[0], place), call.arguments, results, None, place)
 
     def finish(self, outputs: Mapping[str, tuple[Tensor, SiteSet | None]]) -> Graph:
         if not self._nodes or not isinstance(self._nodes[0].step, graph.Input):
@@ -58,9 +90,13 @@ class Lowering:
         return Graph(self._nodes, nodes)
 
     def _add(self, step: Step, inputs: list[Node], result: Tensor, sites: SiteSet | None) -> Node:
-        node = self._held[storage_of(result)] = Node(step, inputs, sites, result.dtype, tuple(result.shape))
-        self._nodes.append(node)
+        node = self._held[storage_of(result)] = self._append(step, inputs, result, sites)
         return node
+
+    def _append(self, step: Step, inputs: list[Node], result: Tensor, sites: SiteSet | None) -> Node:
+        shape = step.shape if isinstance(step, graph.DenseStep) else result.shape
+        self._nodes.append(Node(step, inputs, sites, result.dtype, tuple(shape)))
+        return self._nodes[-1]
 
     def _add_opaque(self, what: str, arguments: Any, results: Iterable[Tensor], place: str = "") -> list[Node]:
         inputs = self._nodes_in(arguments)
@@ -88,21 +124,30 @@ class Lowering:
             self._held[storage_of(results[0])] = lowered
             return
         step, inputs = lowered
-        self._add(step, inputs, results[0], None if isinstance(step, graph.Dense) else sites or inputs[0].sites)
+        self._add(step, inputs, results[0], None if isinstance(step, graph.DenseStep) else sites or inputs[0].sites)
         self._add_opaque("a norm's statistics", arguments, [t for t in results[1:] if storage_of(t) not in self._held])
 
     def _output(self, values: Tensor, sites: SiteSet | None) -> Node:
         node = self._held.get(storage_of(values))
         if node is None or isinstance(node.step, graph.Indices):
             return self._add_opaque("a result that is not made from the input's features", (), [values])[0]
-        if isinstance(node.step, graph.Dense):  # it may be a view
-            return self._add(replace(node.step, shape=list(values.shape)), node.inputs, values, None)
+        if isinstance(node.step, graph.DenseStep):  # it may be a view
+            if permute := _permutation(values, sorted(_memory_order(values)), values.shape):
+                return self._append(permute, [node], values, None)
+            return self._append(replace(node.step, shape=list(values.shape)), node.inputs, values, None)
         if sites is not node.sites:
-            self._nodes.append(Node(graph.Opaque(_MOVED), [node], None, node.dtype, node.shape))
-            return self._nodes[-1]
+            return self._append(graph.Opaque(_MOVED), [node], values, None)
+        if node.sites is not None and values.shape != node.shape:
+            return self._append(self._reshapes[storage_of(values)], [node], values, None)
         return node
 
     def _sparse(self, tensor: Tensor, taker: Any, sites: SiteSet | None = None) -> Node:
+        node = self._in_any_shape(tensor, taker, sites)
+        if tensor.shape != node.shape:
+            raise _Unknown(f"{taker} on features of the shape {['rows', *tensor.shape[1:]]}".replace("'", ""))
+        return node
+
+    def _in_any_shape(self, tensor: Tensor, taker: Any, sites: SiteSet | None = None) -> Node:
         node = self._held.get(storage_of(tensor))
         if node is None or node.sites is None or isinstance(node.step, graph.Indices):
             raise _Unknown(f"{taker} on {'indices' if node and node.sites else 'a dense tensor'}")
@@ -152,18 +197,30 @@ class Lowering:
                 return graph.Pool(operation.step, operation.route, floor_at_zero), [x]
             case operations.Densify():
                 return graph.Dense(not operation.channels_first, list(result.shape)), [x]
+            case AverageUnpool():
+                return graph.Unpool("average_unpool", operation.route), [x]
+            case PoolSamples():
+                return graph.GlobalPool(operation.reduce, list(result.shape)), [x]
         raise _Unknown(name)
 
-    def _call(self, call: Call, result: Tensor) -> _Lowered:
+    def _call(self, call: Call, result: Tensor, place: Callable[[], str]) -> _Lowered:
         operator, name, arguments = call.operator, call.name, call.arguments
         if operator.namespace != "aten" or "out" in arguments:
             raise _Unknown(operator)
-        if name in ("alias", "clone", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"):
-            x = arguments["self"]
-            node = self._held[storage_of(x)]
-            keeps_order = result.is_contiguous() and result.dtype is x.dtype
-            if keeps_order and (node.sites is None or result.shape == node.shape):
-                return node
+        if name in _VIEWS or name in _TRANSPOSES:
+            return self._view(call, result, place)
+        elif name in ("gelu", "silu", "leaky_relu", "sigmoid"):
+            function = "gelu_tanh" if arguments.get("approximate") == "tanh" else name
+            slope = float(arguments["negative_slope"]) if name == "leaky_relu" else None
+            return graph.Activation(function, slope), [self._sparse(arguments["self"], operator)]
+        elif name == "native_layer_norm":
+            scale, shift = self._constant(arguments["weight"]), self._constant(arguments["bias"])
+            return graph.LayerNorm(scale, shift, float(arguments["eps"])), [self._sparse(arguments["input"], operator)]
+        elif name == "sum":
+            x, axes = arguments["self"], arguments.get("dim") or ()
+            node = self._in_any_shape(x, operator)
+            if result.dim() == 2 and [axis % x.dim() for axis in axes] == [x.dim() - 1]:
+                return graph.SumChannels(result.shape[1]), [node]
         elif name == "relu":
             return graph.Epilogue(relu=True), [self._sparse(arguments["self"], operator)]
         elif name == "add" and arguments["alpha"] == 1:
@@ -183,6 +240,21 @@ class Lowering:
             node = self._sparse(arguments["input"], operator)
             return self._norm(*(arguments[key] for key in keys)), [node]
         raise _Unknown(operator)
+
+    def _view(self, call: Call, result: Tensor, place: Callable[[], str]) -> _Lowered:
+        x = call.arguments["self"]
+        node = self._held[storage_of(x)]
+        if result.dtype is not node.dtype:
+            raise _Unknown(call.operator)
+        if node.sites is None:
+            order = _memory_order(result)
+            permute = _permutation(x, order, (x.shape[axis] for axis in order)) if call.name == "clone" else None
+            return node if permute is None else (permute, [node])
+        if call.name in _TRANSPOSES or not result.is_contiguous():
+            raise _Unknown(call.operator)
+        if result.shape != node.shape:
+            self._reshapes[storage_of(result)] = graph.Opaque(str(call.operator), place())
+        return node
 
     def _sum(self, operator: Any, a: Any, b: Any, result: Tensor) -> _Lowered:
         if not self._nodes_in(a):

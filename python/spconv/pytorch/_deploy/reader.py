@@ -6,14 +6,14 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from spconv.pytorch._deploy import graph
-from spconv.pytorch._deploy.assembly import Assembly, StoredSites, at, stored_route
+from spconv.pytorch._deploy.assembly import Assembly, StoredSites, at, stored_join, stored_route
 from spconv.pytorch._deploy.fields import Field, quoted
 from spconv.pytorch._deploy.format import (
     DTYPES,
@@ -25,6 +25,7 @@ from spconv.pytorch._deploy.format import (
     VERSION,
     VERSION_1_STEPS,
     checksum,
+    stack_name,
 )
 from spconv.pytorch._deploy.graph import Graph, Node
 from spconv.pytorch._layers.voxelize import Voxelize
@@ -33,6 +34,9 @@ from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import SUBMANIFOLD, TRANSPOSED, Window, window_from_sizes
 
 _MAX_DIMS = 4
+_REDUCTIONS = {name: name for name in ("max", "mean", "sum")}
+_FUNCTIONS = {name: name for name in ("gelu", "gelu_tanh", "silu", "leaky_relu", "sigmoid")}
+_Rulebook = TypeVar("_Rulebook", Route, graph.Join)
 
 
 def read(path: Path) -> Graph:
@@ -85,7 +89,10 @@ class _Reader:
         self._names: set[str] = set()
         self._sites: dict[str, SiteSet] = {}
         self._assembly = self._input(network)
-        self._routes: list[Route] = [self._route(field) for field in network["rulebooks"].items(MAX_ENTRIES)]
+        self._rulebooks = [
+            self._join(field) if field["kind"].text() == "join" else self._route(field)
+            for field in network["rulebooks"].items(MAX_ENTRIES)
+        ]
         for field in network["steps"].items(MAX_ENTRIES):
             step, inputs = self._step(field), [self._value(x) for x in field["inputs"].items(MAX_ENTRIES)]
             with at(field.path):
@@ -97,11 +104,18 @@ class _Reader:
             raise ValueError("the network must have outputs, whose names differ")
         self.graph = Graph(self._assembly.nodes, outputs)
 
-    def _capacity(self, field: Field) -> tuple[str, int]:
-        if (name := field["name"].text()) in self._names:
+    def _require_version_2(self, field: Field, what: str) -> None:
+        if self._format_version == 1:
+            raise ValueError(f"{field.path} is a {what}, which format version 1 does not have")
+
+    def _taken(self, name: str) -> str:
+        if name in self._names:
             raise ValueError(f"two capacities are named {quoted(name)}")
         self._names.add(name)
-        return name, field["capacity"].integer(1, MAX_ROWS)
+        return name
+
+    def _capacity(self, field: Field) -> tuple[str, int]:
+        return self._taken(field["name"].text()), field["capacity"].integer(1, MAX_ROWS)
 
     def _input(self, network: Field) -> Assembly:
         field, dtype = network["input"], network["dtype"].choice(DTYPES)
@@ -118,8 +132,12 @@ class _Reader:
         if not len(size) == len(low) == len(high) == len(shape) <= channels:
             raise ValueError(f"the axes of {field.path} do not suit the input's shape and channels")
         points_per_voxel = field["points_per_voxel"].integer(0, MAX_ROWS)
+        voxels_per_cloud = None
+        if "voxels_per_cloud" in field:
+            self._require_version_2(field["voxels_per_cloud"], "limit")
+            voxels_per_cloud = field["voxels_per_cloud"].integer(1, MAX_ROWS)
         with at(field.path):
-            layer = Voxelize(size, low + high, points_per_voxel or None, shape)
+            layer = Voxelize(size, low + high, points_per_voxel or None, shape, max_num_voxels=voxels_per_cloud)
         return graph.Input(layer, torch.empty(self._capacity(field)[1], channels, dtype=torch.float32, device="meta"))
 
     def _route(self, field: Field) -> Route:
@@ -132,6 +150,22 @@ class _Reader:
         if not window.is_submanifold:
             self._sites[name] = route.output
         return route
+
+    def _join(self, field: Field) -> graph.Join:
+        self._require_version_2(field, "join")
+        levels = [name.choice(self._sites) for name in field["levels"].items(MAX_ENTRIES)]
+        scales = [scale.integer(1, MAX_ROWS) for scale in field["scales"].items(MAX_ENTRIES)]
+        name, rows = self._capacity(field)
+        self._taken(stack_name(name))
+        with at(field.path):
+            join = stored_join(levels, scales, name, rows)
+        self._sites[name] = join.output
+        return join
+
+    def _rulebook(self, step: Field, kind: type[_Rulebook]) -> _Rulebook:
+        if not isinstance(rulebook := step["rulebook"].position_in(self._rulebooks), kind):
+            raise ValueError(f"{step.path} {'needs' if kind is graph.Join else 'cannot take'} a join as its rulebook")
+        return rulebook
 
     def _value(self, field: Field) -> Node:
         return field.position_in(self._assembly.nodes)
@@ -152,15 +186,22 @@ class _Reader:
             **{op: partial(self._pool, op) for op in ("max_pool", "average_pool", "sum_pool")},
             "concatenate": lambda _: graph.Concatenate(),
             "dense": lambda f: graph.Dense(f.flag("channels_last"), f["shape"].integers(MAX_AXES)),
+            **{op: partial(self._unpool, op) for op in ("average_unpool", "max_unpool")},
+            "global_pool": lambda f: graph.GlobalPool(f["reduce"].choice(_REDUCTIONS), f["shape"].integers(MAX_AXES)),
+            "join_levels": lambda f: graph.JoinLevels(self._rulebook(f, graph.Join)),
+            "activation": self._activation,
+            "layer_norm": self._layer_norm,
+            "sum_channels": lambda f: graph.SumChannels(f["channels"].integer(1, MAX_CHANNELS)),
+            "permute": lambda f: graph.Permute(*(f[key].integers(MAX_AXES) for key in ("view", "axes", "shape"))),
         }
         reader = field["op"].choice(readers)
-        if self._format_version == 1 and (op := field["op"].text()) not in VERSION_1_STEPS:
-            raise ValueError(f"{field.path} is a {op}, which format version 1 does not have")
+        if (op := field["op"].text()) not in VERSION_1_STEPS:
+            self._require_version_2(field, op)
         return reader(field)
 
     def _convolution(self, field: Field) -> graph.Convolution:
         return graph.Convolution(
-            field["rulebook"].position_in(self._routes),
+            self._rulebook(field, Route),
             field["channels"].integer(1, MAX_CHANNELS),
             field["groups"].integer(1, MAX_CHANNELS),
             self._tensor(field["weight"], self._assembly.dtype),
@@ -178,4 +219,14 @@ class _Reader:
         return graph.Epilogue(bias, mean, variance, scale, shift, epsilon, residual, field.flag("relu"))
 
     def _pool(self, op: str, field: Field) -> graph.Pool:
-        return graph.Pool(op, field["rulebook"].position_in(self._routes), field.flag("floor_at_zero"))
+        return graph.Pool(op, self._rulebook(field, Route), field.flag("floor_at_zero"))
+
+    def _unpool(self, op: str, field: Field) -> graph.Unpool:
+        return graph.Unpool(op, self._rulebook(field, Route))
+
+    def _activation(self, field: Field) -> graph.Activation:
+        function = field["function"].choice(_FUNCTIONS)
+        return graph.Activation(function, field["slope"].number() if function == "leaky_relu" else None)
+
+    def _layer_norm(self, field: Field) -> graph.LayerNorm:
+        return graph.LayerNorm(self._vector(field, "scale"), self._vector(field, "shift"), field["epsilon"].number())

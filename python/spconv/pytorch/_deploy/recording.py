@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from spconv.pytorch._deploy.fingerprint import Fingerprint
 from spconv.pytorch._deploy.forms import Form, frozen, set_by_model
 from spconv.pytorch._deploy.inputs import Clouds, Voxels
 from spconv.pytorch._deploy.lowering import Lowering
+from spconv.pytorch._deploy.padded_layers import PADDED_FORWARDS
 from spconv.pytorch._deploy.padding import INPUT, PaddedSites, Padding, refusal
 from spconv.pytorch._deploy.watch import WatchMethods, WatchOperators
 from spconv.pytorch._layers.voxelize import Voxelize, as_clouds
@@ -134,7 +135,9 @@ class Recording(Backend):
                 self.lowering.add_operation(operation, result, self.place)
         return result
 
-    def undeclared(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> NoReturn:
+    def undeclared(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if function in PADDED_FORWARDS:
+            return PADDED_FORWARDS[function](self, *args, **kwargs)
         is_method = "." in function.__qualname__
         raise self.refusal(type(args[0]).__name__ if is_method else f"{function.__name__}()")
 
@@ -191,6 +194,22 @@ class Recording(Backend):
         if not isinstance(route := vars(entry).get("_route"), Route) or not route.input.is_padded:
             raise self.refusal("a layer on sites that do not come from the input's")
         return route
+
+    # For padded_layers
+
+    def check_operands(self, layer: nn.Module, operands: list[tuple[Tensor, SiteSet]]) -> None:
+        for features, sites in operands:
+            if not sites.is_padded or _counter(self.padding.sites_of(features)) != _counter(sites):
+                raise self.refusal(f"{type(layer).__name__} on features that were made for other sites")
+
+    def counted_sites(self, indices: Tensor, count: Tensor, shape: list[int], batch_size: int) -> PaddedSites:
+        return self._given_sites(indices, count, shape, batch_size, None)
+
+    def note_step(self, step: graph.Step, operands: list[tuple[Tensor, SiteSet]], result: Tensor, sites: Any) -> None:
+        self.padding.mark(result, sites)
+        self.fingerprint.note(type(step).__name__, (step, operands), result)
+        if self.lowering is not None:
+            self.lowering.add_step(step, operands, result, sites, self.place)
 
     # Inputs, sites and outputs
 

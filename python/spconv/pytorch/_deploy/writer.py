@@ -13,8 +13,17 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from spconv.pytorch._deploy.format import DTYPES, KINDS, MAX_ENTRIES, VERSION_1_STEPS, check_limits, checksum, require
-from spconv.pytorch._deploy.graph import Epilogue, Graph, Indices, Input, Node, Opaque
+from spconv.pytorch._deploy.format import (
+    DTYPES,
+    KINDS,
+    MAX_ENTRIES,
+    VERSION_1_STEPS,
+    check_limits,
+    checksum,
+    require,
+    stack_name,
+)
+from spconv.pytorch._deploy.graph import Epilogue, Graph, Indices, Input, Join, Node, Opaque
 from spconv.pytorch._deploy.padding import POINTS
 from spconv.pytorch._sparse.checks import MAX_ROWS
 from spconv.pytorch._sparse.sites import Route
@@ -32,8 +41,9 @@ def check(graph: Graph) -> None:
         step = node.step
         if isinstance(step, Opaque):
             raise ValueError(
-                f"{step.place}{step.what} cannot be exported. A file holds sparse convolutions, linear layers, batch "
-                "norm, ReLU, addition, concatenation of channels, max, average and sum pooling, and a final dense()"
+                f"{step.place}{step.what} cannot be exported. A file holds sparse convolutions, linear layers, pools, "
+                "unpooling, JoinLevels, batch and layer norm, the usual activations, addition, concatenation and sums "
+                "of channels, and a final dense() that may be permuted: docs/cpp.md has the list"
             )
         if node.dtype is not dtype and not isinstance(step, Indices):
             raise TypeError(
@@ -67,6 +77,9 @@ def _describe_input(node: Node) -> dict[str, Any]:
             "high": layer.coors_range_xyz[ndim:],
             "points_per_voxel": layer.max_num_points_per_voxel or 0,
         }
+        if layer.max_num_voxels is not None:
+            require("max_num_voxels", layer.max_num_voxels, 1, MAX_ROWS)
+            network["voxelizer"]["voxels_per_cloud"] = layer.max_num_voxels
     return network
 
 
@@ -75,7 +88,11 @@ def _name_of(sites: Any) -> str:
     return name
 
 
-def _describe_rulebook(route: Route) -> dict[str, Any]:
+def _describe_rulebook(route: Route | Join) -> dict[str, Any]:
+    if isinstance(route, Join):
+        require("a scale", max(route.scales), 1, MAX_ROWS)
+        levels = {"kind": "join", "levels": [*map(_name_of, route.levels)], "scales": route.scales}
+        return {**levels, "name": _name_of(route.output), "capacity": route.output.rows}
     rulebook = {"sites": _name_of(route.input), **route.window._asdict(), "kind": _KINDS[route.window.kind]}
     if route.window.is_submanifold:
         return rulebook
@@ -107,7 +124,7 @@ def describe(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
             name = f"{positions[node]}.{key}"
             tensors[name] = value.to("cpu", node.dtype if key == "weight" else torch.float32, copy=True).contiguous()
             return name
-        if isinstance(value, Route):
+        if isinstance(value, (Route, Join)):
             if (rulebook := _describe_rulebook(value)) not in rulebooks:
                 rulebooks.append(rulebook)
             return rulebooks.index(rulebook)
@@ -119,13 +136,21 @@ def describe(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
         for node in graph.nodes[1:]
     ]
     network["rulebooks"] = rulebooks
+    if taken := {stack_name(each["name"]) for each in rulebooks if "levels" in each} & capacities_in(network).keys():
+        raise ValueError(f"a network file keeps the name {taken.pop()!r} for itself; give that layer another")
     network["outputs"] = [{"name": name, "value": positions[node]} for name, node in graph.outputs.items()]
     return network, tensors
 
 
+def capacities_in(network: dict[str, Any]) -> dict[str, int]:
+    parts = [network.get("voxelizer", {}), network["input"], *network["rulebooks"]]
+    return {part["name"]: part["capacity"] for part in parts if "capacity" in part}
+
+
 def write(path: Path, network: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """In the lowest version that has every step, so that as many releases as possible read it."""
-    version = 1 if all(step["op"] in VERSION_1_STEPS for step in network["steps"]) else 2
+    has_old_steps = all(step["op"] in VERSION_1_STEPS for step in network["steps"])
+    version = 1 if has_old_steps and "voxels_per_cloud" not in network.get("voxelizer", {}) else 2
     # Not escaped: the reader refuses a lone surrogate in a name, and so does encoding it.
     structure = json.dumps(network, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
     data = save(

@@ -43,9 +43,11 @@ class Voxelize(SparseModule):
         coors_range_xyz: The lower corner of the grid, then the upper corner.
         max_num_points_per_voxel: How many of a voxel's first points make its mean. By default all do.
         spatial_shape: The result's, in zyx order, where it is to be larger than the grid.
+        max_num_voxels: How many of a cloud's first voxels are kept, as detectors are trained. By default all are.
     """
 
     _like: Tensor
+    max_num_voxels: int | None = None  # older pickles lack it
 
     def __init__(
         self,
@@ -54,6 +56,7 @@ class Voxelize(SparseModule):
         max_num_points_per_voxel: int | None = None,
         spatial_shape: Sequence[int] | None = None,
         *,
+        max_num_voxels: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -62,6 +65,7 @@ class Voxelize(SparseModule):
         self.coors_range_xyz = [float(bound) for bound in coors_range_xyz]
         limit = max_num_points_per_voxel
         self.max_num_points_per_voxel = None if limit is None else checked_limit("max_num_points_per_voxel", limit)
+        self.max_num_voxels = None if max_num_voxels is None else checked_limit("max_num_voxels", max_num_voxels)
         grid = _C.voxel_grid_shape(self.vsize_xyz, self.coors_range_xyz)[::-1]
         self.spatial_shape = grid if spatial_shape is None else _integers(spatial_shape)
         if len(self.spatial_shape) != len(grid) or any(a < b for a, b in zip(self.spatial_shape, grid, strict=True)):
@@ -93,5 +97,6 @@ class Voxelize(SparseModule):
         return SparseConvTensor(features, indices, self.spatial_shape, len(clouds))
 
     def _means(self, points: Tensor, ends: Tensor, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-        limit = self.max_num_points_per_voxel or 0
-        return _C.voxel_means(points, ends, self.vsize_xyz, self.coors_range_xyz, capacity, limit, self._like)
+        grid = self.vsize_xyz, self.coors_range_xyz
+        max_points, max_voxels = self.max_num_points_per_voxel or 0, self.max_num_voxels or 0
+        return _C.voxel_means(points, ends, *grid, capacity, max_points, self._like, max_voxels)

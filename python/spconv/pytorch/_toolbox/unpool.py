@@ -80,6 +80,15 @@ class _SparseAvgUnpool(_Unpool):
         return out
 
 
+def to_winners(features: Tensor, pooled: Tensor, windows: Tensor, rows: Tensor) -> Tensor:
+    """Max unpooling, given each pair of a window and a row in the order of their taps. A pair of -1 is none."""
+    winners = segments_of(windows, len(features)).argmax(take_rows(pooled.detach(), rows))
+    won = take_rows(winners, windows) == torch.arange(len(rows), device=rows.device)[:, None]
+    shares = take_rows(widened(features), windows).where(won, 0)
+    sums, wins = segments_of(rows, len(pooled)).sum(torch.cat([shares, won.to(shares.dtype)], 1)).tensor_split(2, 1)
+    return (sums / wins.detach().clamp(min=1)).to(features.dtype)
+
+
 class _SparseMaxUnpool(_Unpool):
     """Each value goes to the row that was largest in its window and channel when the max pool ran. The rest is 0.
 
@@ -88,6 +97,14 @@ class _SparseMaxUnpool(_Unpool):
 
     @eager_only
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        out, route, pooled = self._undo(input)
+        table = route.rulebook.table()
+        taps, windows = (table >= 0).nonzero().unbind(1)
+        out._features = to_winners(input._features, pooled, windows.int(), table[taps, windows])
+        return out
+
+    def _undo(self, input: SparseConvTensor) -> tuple[SparseConvTensor, Route, Tensor]:
+        """The output, which still needs its features; the pool's route; and the features that the pool took."""
         _check_features(type(self).__name__, input)
         out, route = self._route(current(), input, self._plan_for(input))
         features, pooled = input._features, input.indice_dict[self.indice_key]._pooled_features()
@@ -101,15 +118,7 @@ class _SparseMaxUnpool(_Unpool):
                 f"the max pool with indice_key {self.indice_key!r} took {pooled.shape[1]} channels on {pooled.device}, "
                 f"but the input has {features.shape[1]} on {features.device}"
             )
-        table = route.rulebook.table()
-        taps, windows = (table >= 0).nonzero().unbind(1)
-        rows, pairs = table[taps, windows], torch.arange(len(taps), device=taps.device)
-        winners = segments_of(windows.int(), len(features)).argmax(take_rows(pooled.detach(), rows))
-        won = winners[windows] == pairs[:, None]
-        shares = take_rows(widened(features), windows.int()).where(won, 0)
-        sums, wins = segments_of(rows, len(pooled)).sum(torch.cat([shares, won.to(shares.dtype)], 1)).tensor_split(2, 1)
-        out._features = (sums / wins.detach().clamp(min=1)).to(features.dtype)
-        return out
+        return out, route, pooled
 
 
 class SparseAvgUnpool1d(_SparseAvgUnpool):
