@@ -4,6 +4,7 @@ Functions on features are differentiable to any order. Bad arguments raise Value
 """
 
 from collections.abc import Sequence
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -58,6 +59,64 @@ class Rulebook:
         """A copy: int32 [taps, output rows]."""
     def reverse_table(self) -> Tensor:
         """A copy: int32 [taps, input rows]. Of several submanifold duplicates it names the first."""
+
+class Stencil:
+    """A box of taps: at kernel position r, the coordinate o reads (o * scale + shift + r * step) / divisor."""
+
+    @overload
+    def __init__(self, geometry: Geometry, /) -> None: ...
+    @overload
+    def __init__(
+        self,
+        kernel: Sequence[int],
+        scale: Sequence[int],
+        shift: Sequence[int],
+        step: Sequence[int],
+        divisor: Sequence[int],
+        /,
+    ) -> None: ...
+
+def look_up(sites: Sites, coordinates: Tensor, stencils: Sequence[Stencil], /) -> Tensor:
+    """int32 [taps, N]: the first row that each of int32 [N, 1 + axes] reads, or -1. They may hold any values."""
+
+def rulebook_onto(input: Sites, output: Sites, stencils: Sequence[Stencil], /) -> Rulebook:
+    """Of output rows that share a site, only the first reads anything."""
+
+def sites_have_duplicates(sites: Sites, /) -> bool: ...
+def bounds_of(coordinates: Tensor, units: Sequence[int], /) -> tuple[list[int], list[int], list[bool]]:
+    """For each column of int32 coordinates: the least, the greatest, and whether all are multiples of its unit."""
+
+def to_indices(coordinates: Tensor, origin: Sequence[int], unit: Sequence[int], /) -> Tensor:
+    """(coordinates - origin) / unit, column by column, in int32."""
+
+def to_coordinates(sites: Sites, origin: Sequence[int], unit: Sequence[int], sample_last: bool, /) -> Tensor:
+    """origin + unit * indices, which has a version counter even under inference_mode."""
+
+def weight_from_kernel(kernel: Tensor, sizes: Sequence[int], /) -> Tensor:
+    """[out, taps, in] from [taps, in, out], whose taps have the first of `sizes` fastest; or from [in, out]."""
+
+class Waiting:
+    """A convolution without gradients that has not run yet. It has its own copy of the weight, but not of features."""
+
+    @staticmethod
+    def of(
+        features: Tensor, kernel: Tensor, sizes: Sequence[int], rulebook: Rulebook, inverse: bool, allow_tf32: bool, /
+    ) -> Waiting | None:
+        """None if gradients are on, or the call would fail or cast its features."""
+    def with_norm(
+        self,
+        scale: Tensor | None,
+        shift: Tensor | None,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        epsilon: float,
+        copies: bool,
+        /,
+    ) -> Waiting | None:
+        """None if it cannot join. Unless it `copies` the vectors, `run` refuses them once they have been edited."""
+    def with_residual(self, residual: Tensor, /) -> Waiting | None: ...
+    def run(self, relu: bool, /) -> Tensor:
+        """Gives what it would have given when it was made, whatever modes are on now."""
 
 class RulebookBuilder:
     """A regular or transposed Rulebook in two halves: work queued between them hides the wait for the row count."""

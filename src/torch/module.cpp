@@ -7,6 +7,7 @@
 #include "context.h"
 #include "convolution.h"
 #include "dense.h"
+#include "interop.h"
 #include "outside_grid.h"
 #include "pooling.h"
 #include "record.h"
@@ -243,6 +244,7 @@ PYBIND11_MODULE(_C, module) {
 #endif
   ask_python_about_rows_outside();
   define_rulebooks(module);
+  define_onto_and_interop(module);
   define_capacities(module);
   define_convolution(module);
   define_pooling_and_dense(module);

@@ -20,6 +20,8 @@ from cases import (
     sum_error,
 )
 from reference import DenseConv
+from spconv._native import _C
+from spconv.pytorch._toolbox import onto
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -53,10 +55,10 @@ def test_matches_the_dense_convolution_on_the_targets_rows(kind, ndim, seed, dev
 
 def test_indices_as_target_give_what_the_usual_layer_gives(device):
     x = sparse(random_sites(duplicates=20, device=device), 4, torch.float64)
-    usual, onto = (kind(4, 5, 3, 2, 1).to(device, torch.float64) for kind in (sp.SparseConv3d, sp.SparseConvOnto3d))
-    onto.load_state_dict(usual.state_dict())
+    usual, given = (kind(4, 5, 3, 2, 1).to(device, torch.float64) for kind in (sp.SparseConv3d, sp.SparseConvOnto3d))
+    given.load_state_dict(usual.state_dict())
     expected = usual(x)
-    y = onto(x, expected.indices.long())
+    y = given(x, expected.indices.long())
     assert (y.spatial_shape, y.indice_dict) == (expected.spatial_shape, {})
     torch.testing.assert_close((y.indices, y.features), (expected.indices, expected.features))
 
@@ -103,3 +105,18 @@ def test_bad_targets(device):
     ]:
         with pytest.raises(error, match=message):
             layer(x, target)
+
+
+def test_the_rulebook_is_kept_while_both_sides_live_and_are_unedited(device, monkeypatch):
+    built, build = [], _C.rulebook_onto
+    monkeypatch.setattr(_C, "rulebook_onto", lambda *arguments: built.append(None) or build(*arguments))
+    first, second = (sp.SparseConvOnto3d(4, 4, 3, padding=1).to(device) for _ in range(2))
+    x, target = (sparse(random_sites(device=device, seed=seed)) for seed in (0, 1))
+    y = first(x, target)
+    second(x.replace_feature(x.features * 2), y)
+    assert len(built) == 1
+    target.indices.copy_(target.indices.flip(0))
+    torch.testing.assert_close(first(x, target).features, y.features.flip(0))
+    assert len(built) == 2
+    del target, y
+    assert len(onto._rulebooks[x._sites()[1]]) == 0

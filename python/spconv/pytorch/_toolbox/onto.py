@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,24 +20,21 @@ from spconv.pytorch._sparse.window import Size, Window
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 
+# By input sites, then target sites. A rulebook holds neither key, so it goes as soon as either does.
+_rulebooks: WeakKeyDictionary[SiteSet, WeakKeyDictionary[SiteSet, dict[Window, _C.Rulebook]]] = WeakKeyDictionary()
 
-def _table(sites: SiteSet, window: Window, outputs: Tensor) -> Tensor:
-    """[taps, output rows]: the input row that each tap of each output reads, or -1."""
-    samples, *columns = outputs.long().t()
-    axes = []
-    for column, k, s, p, d in zip(columns, window.kernel, window.stride, window.padding, window.dilation, strict=True):
-        if max(s, p, d) >= 2**31:
-            raise ValueError(f"stride, padding and dilation must be below 2^31, got {window}")
-        offsets = torch.arange(-p, k * d - p, d, device=outputs.device)[:, None]
-        if window.kind == _C.TRANSPOSED:
-            scaled = column - offsets
-            axes.append((scaled // s).where(scaled % s == 0, -1))
-        else:
-            axes.append(column * s + offsets)
-    columns = [c[None].expand(1, -1) for c in [samples]]
-    for axis in axes:
-        columns = [c.repeat_interleave(len(axis), 0) for c in columns] + [axis.repeat(len(columns[0]), 1)]
-    return _C.find_rows(sites.native, torch.stack(columns, 2).flatten(0, 1)).view(columns[0].shape)
+
+def _rulebook(sites: SiteSet, targets: SiteSet, window: Window) -> _C.Rulebook:
+    known = _rulebooks.setdefault(sites, WeakKeyDictionary()).setdefault(targets, {})
+    if window not in known:
+        known[window] = current().building(_C.rulebook_onto, sites.native, targets.native, [_C.Stencil(window.native)])
+    return known[window]
+
+
+def _first_rows(sites: SiteSet) -> Tensor:
+    """The row that stands for each row's site. A row outside the grid stands for itself."""
+    first = _C.find_rows(sites.native, sites.indices())
+    return first.where(first >= 0, torch.arange(sites.rows, dtype=first.dtype, device=first.device))
 
 
 class _SparseConvOnto(SparseConvolution):
@@ -82,16 +80,12 @@ class _SparseConvOnto(SparseConvolution):
         out = self._output_on(target, input, window)
         out._coordinates, targets = out._sites()
 
-        # A table names an input row once for each tap, so rows on one site share a column and are copied afterwards.
-        rows, indices = targets.distinct()
-        has_duplicates = len(rows) != targets.rows
-        table = current().building(_table, sites, window, indices if has_duplicates else targets.native.indices())
         routed = input.shadow_copy()
-        routed.__dict__["_given_route"] = out, Route(window, sites, targets, _C.Rulebook.from_table(table, sites.rows))
+        routed.__dict__["_given_route"] = out, Route(window, sites, targets, _rulebook(sites, targets, window))
         out = self._run(current(), routed, None, None, False, None)
-        if has_duplicates:
-            distinct = SiteSet.of(indices, targets.shape, targets.batch_size)
-            out._features = take_rows(out._features, _C.find_rows(distinct.native, targets.native.indices()))
+        # A table names an input row once for each tap, so later rows of a site read nothing, and are copied.
+        if _C.sites_have_duplicates(targets.native):
+            out._features = take_rows(out._features, _first_rows(targets))
         return out
 
     def _output_on(self, target: SparseConvTensor | Tensor, x: SparseConvTensor, window: Window) -> SparseConvTensor:
