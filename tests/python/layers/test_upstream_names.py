@@ -8,12 +8,12 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from cumm.core_cc.tensorview_bind import Activation as StoredActivation
 from torch import fx, nn
 
 import spconv
 import spconv.pytorch as sp
 from cases import assert_same, random_sites, sparse
+from cumm.core_cc.tensorview_bind import Activation as StoredActivation
 from spconv.core import Activation
 from spconv.pytorch.core import IndiceData
 

@@ -5,11 +5,11 @@ import enum
 import numpy as np
 import pytest
 import torch
-from cumm import tensorview as tv
-from cumm.tensorview.gemm import Activation
 
 import spconv.pytorch as sp
 from cases import random_sites, sparse
+from cumm import tensorview as tv
+from cumm.tensorview.gemm import Activation
 from spconv import utils
 
 

@@ -1,0 +1,5 @@
+"""`TensorField`, under the path that programs import it from."""
+
+from MinkowskiEngine.MinkowskiSparseTensor import TensorField
+
+__all__ = ["TensorField"]

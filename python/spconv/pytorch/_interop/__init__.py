@@ -1,0 +1,1 @@
+"""What the distributions under compat/ share. Their coordinates have any sign, and count cells of the finest level."""

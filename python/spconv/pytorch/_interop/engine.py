@@ -1,0 +1,101 @@
+"""The engine's operations on features, as the other libraries' layers need them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spconv import constants
+from spconv._native import _C
+from spconv.pytorch._interop.taps import Axes
+from spconv.pytorch._layers.folding import calls_may_be_skipped
+from spconv.pytorch._ops.rows import Segments, blend_rows, scale_rows, segments_of, take_rows, wide_dtype, widened
+from spconv.pytorch._toolbox.reduce import reduce_rows
+from spconv.pytorch._torch_compat import is_plain, parameters_of, version_of
+from spconv.pytorch.conv import _runs_in_16_bits_on_cuda as prefers_rulebook
+from spconv.pytorch.modules import _synchronized as synchronized
+
+__all__ = ["prefers_rulebook", "synchronized", "widened"]
+
+
+def may_skip(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether doing the work of PyTorch's layer `kind` is the same as calling the module."""
+    return type(module) is kind and is_plain(module) and calls_may_be_skipped()
+
+
+def convolve(
+    features: Tensor,
+    kernel: Tensor,
+    sizes: Axes,
+    bias: Tensor | None,
+    rulebook: _C.Rulebook,
+    inverse: bool = False,
+    groups: int = 1,
+) -> Tensor:
+    """`kernel` is [taps, in / groups, out], and its taps fill a box of `sizes` with the first axis fastest."""
+    weight = _C.weight_from_kernel(kernel, sizes)
+    return _C.conv(features, weight, bias, rulebook, inverse, False, constants.SPCONV_ALLOW_TF32, False, groups)
+
+
+def kernel_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    parameters = parameters_of(layer)
+    try:  # nn.Module's attribute lookup costs a microsecond
+        return parameters["kernel"], parameters["bias"]
+    except KeyError:  # parametrized, or replicated
+        return layer.kernel, layer.bias
+
+
+def version(tensor: Tensor) -> int | None:
+    """A number that grows when the tensor is edited, or None if that cannot be seen."""
+    return None if tensor.is_inference() else version_of(tensor)
+
+
+def pool(features: Tensor, rulebook: _C.Rulebook, reduce: str) -> Tensor:
+    """The "sum", "mean" or "max" of each window, or 0 if it is empty."""
+    if reduce != "max":
+        return (_C.sum_pool if reduce == "sum" else _C.avg_pool)(features, rulebook)
+    if not (features.requires_grad and torch.is_grad_enabled()):
+        return _C.max_pool(features, rulebook, False)
+    # The engine's gradient goes to every one of equal inputs, and theirs to one.
+    table = rulebook.table()
+    taps, windows = (table >= 0).nonzero().unbind(1)
+    return Groups(windows, rulebook.output_rows).reduce(take_rows(features, table[taps, windows]), "max")
+
+
+class Groups:
+    """For each row, one of `count` groups, or -1 for none. Sums have the same bits on every run, gradients included."""
+
+    def __init__(self, ids: Tensor, count: int) -> None:
+        self.ids, self.count = ids.int().contiguous(), count
+
+    @cached_property
+    def _segments(self) -> Segments:
+        return segments_of(self.ids, self.count)
+
+    def reduce(self, values: Tensor, reduce: str) -> Tensor:
+        """[count, channels]: the "first", "sum", "mean" or "max" of each group's rows, or 0 if it has none."""
+        return reduce_rows(values, self._segments, reduce)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[rows, channels]: the value of each row's group, or 0."""
+        return take_rows(values, self.ids)
+
+    def standardize(self, values: Tensor, eps: float, channels_together: int = 1) -> Tensor:
+        """In fp32 or better: mean 0 and variance 1 over each group's rows, and that many adjacent channels."""
+
+        def pooled(statistics: Tensor) -> Tensor:
+            together = statistics.reshape(self.count, values.shape[1] // channels_together, channels_together)
+            return together.mean(2).repeat_interleave(channels_together, 1)
+
+        means, variances = self._segments.moments(values)
+        if channels_together > 1:
+            means, variances = pooled(means), pooled(variances + (means - pooled(means)).square())
+        return scale_rows(widened(values), self.ids, means, (variances + eps).rsqrt(), None)
+
+
+def weighted_sums(values: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """out[n] = the sum over k of weights[n, k] * values[rows[n, k]], where the row -1 counts as 0."""
+    return blend_rows(values, rows.t().int().contiguous(), weights.t().to(wide_dtype(values)).contiguous())
