@@ -276,25 +276,29 @@ class SparseSequential(SparseModule):
     def _forward_fused(self, members: Iterable[Any], x: Any) -> Any:
         modules: list[Any] = [*members, None]
         at, end, inputs = 0, len(modules) - 1, self._inputs
+        if inputs is not None and is_dynamo_compiling():
+            inputs = None
         while at < end:
             module = modules[at]
             kind = type(module)
             at += 1
             if not (isinstance(x, SparseConvTensor) and is_plain(module)):
                 x = self._call(module, x)
+            elif takes_epilogue(module):
+                if inputs is not None:
+                    inputs[id(module)] = x._features.shape, x._shape, x.batch_size
+                norm, relu, at = epilogue_at(modules, at)
+                x = module._forward(x, None, norm, relu)
             elif kind is nn.BatchNorm1d:
                 _, relu, at = epilogue_at(modules, at - 1)
                 x = self._with_features(x, normalize(x.features, module, relu))
             elif not isinstance(module, SparseModule) or kind.__call__ is not _MODULE_CALL:
                 x = self._call(module, x)
             else:
-                if inputs is not None and not is_dynamo_compiling():
+                if inputs is not None:
                     inputs[id(module)] = x._features.shape, x._shape, x.batch_size
                 if kind.forward is _SEQUENTIAL_FORWARD:
                     x = module._forward_fused(children_of(module).values(), x)  # type: ignore[operator]
-                elif takes_epilogue(module):
-                    norm, relu, at = epilogue_at(modules, at)
-                    x = module._forward(x, None, norm, relu)  # type: ignore[operator]
                 else:
                     x = module.forward(x)
         return x

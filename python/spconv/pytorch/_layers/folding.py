@@ -44,7 +44,8 @@ def takes_epilogue(module: Any) -> bool:
     return (
         kind.forward is getattr(kind, "_fusable_forward", None)
         and kind.__call__ is _MODULE_CALL
-        and keeps_conv_forward(module)
+        and kind._conv_forward is kind._fusable_conv_forward  # `keeps_conv_forward`, without the cost of a call
+        and "_conv_forward" not in module.__dict__
     )
 
 
