@@ -8,6 +8,7 @@
 #include "context.h"
 #include "convolution.h"
 #include "dense.h"
+#include "keep.h"
 #include "pooling.h"
 #include "rulebook.h"
 
@@ -128,6 +129,18 @@ Tensor dense_gradient_operator(const Tensor& array, const Tensor& indices, IntAr
   return dense_gradient(array, *sites_of(indices, {batch_size, shape.vec()}, is_snapshot), channels_first);
 }
 }  // namespace
+
+void record_if_needed(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (!value.isTensor() || !needs_gradient(value.toTensor())) continue;
+    // Without a derivative, a key that has no kernel leads to PyTorch's fallback.
+    const bool has_derivative = op.hasKernelForDispatchKey(c10::DispatchKey::Autograd);
+    return op.callBoxedForDispatchKey(has_derivative ? c10::DispatchKey::Autograd : c10::DispatchKey::AutogradMeta,
+                                      *stack);
+  }
+  const at::AutoDispatchBelowAutograd no_autograd;
+  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+}
 
 TORCH_LIBRARY(spconv, library) {
   library.set_python_module("spconv.pytorch._ops.operators");

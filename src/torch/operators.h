@@ -6,6 +6,10 @@
 
 namespace spconv::pytorch {
 
+// Calls the derivative that Python registered only if one is needed. A compiled graph never needs it, and the trip
+// through Python would cost more than the operator.
+void record_if_needed(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+
 template <class Function>
 void define(torch::Library& library, const std::string& schema, Function* function) {
   // Any operator may wait for the device, which a CUDA graph cannot record.
@@ -19,6 +23,9 @@ void define(torch::Library& library, const std::string& schema, Function* functi
   const std::string name = schema.substr(0, schema.find('('));
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
     library.impl(name.c_str(), torch::dispatch(key, function));
+  }
+  for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
+    library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<record_if_needed>()));
   }
 }
 

@@ -147,9 +147,8 @@ class Convolve(Operation):
         kernel = route.window.kernel if route.window.is_submanifold else (0,)  # AOTInductor drops an empty list
         rows = route.input.rows, route.output.rows
         layer = (*route.rulebook, *rows, kernel, self.inverse, self.gather_scatter, self.allow_tf32, self.groups)
-        if route.input.is_for_inference() and (e is None or not (e.use_batch_statistics or e.residual is not None)):
-            # This operator has no derivative, which also spares each call a pass through Python.
-            e = Epilogue(False) if e is None else e
+        # This operator has no derivative.
+        if e is not None and not (torch.is_grad_enabled() or e.use_batch_statistics or e.residual is not None):
             epilogue = e.scale, e.shift, e.mean, e.variance, e.epsilon, e.relu
             y: Tensor = _ops.conv_epilogue(*operands, *epilogue, *layer)
         else:

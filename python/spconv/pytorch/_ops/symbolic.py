@@ -76,11 +76,6 @@ def _can_trace() -> bool:
     return _TORCH_CAN_TRACE and _sizes_may_depend_on_data()  # type: ignore[no-any-return]
 
 
-def _is_for_inference() -> bool:
-    """An exported program may yet be trained, and keeps its modules apart."""
-    return not (torch.is_grad_enabled() or _is_exporting())
-
-
 def _eagerly(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
     """Calls a function outside the graph. With fullgraph=True that is an error, which gives the reason."""
     if is_traced():  # still, so this is torch.export, which has no way out of its graph
@@ -123,9 +118,6 @@ class TracedSites:
 
     def validate(self) -> None:
         """Left to the operators that read the coordinates."""
-
-    def is_for_inference(self) -> bool:
-        return _is_for_inference()
 
     def route(self, window: Window, least_rows: int = 0) -> Route:
         found = [known for known in self.known if known[0] == window]
@@ -230,7 +222,7 @@ class Symbolic(Backend):
 
     def may_fold(self) -> bool:
         """Whether a container may run a norm and a ReLU as an epilogue, without calling their modules."""
-        return _is_for_inference()
+        return not (torch.is_grad_enabled() or _is_exporting())  # an exported program may yet be trained
 
     def can_trace(self) -> bool:
         return _can_trace()
