@@ -24,10 +24,7 @@ CLASSES = [
     (kind, arguments)
     for api in (sp, spconv)
     for name in api.__all__
-    if isinstance(kind := getattr(api, name), type)
-    and issubclass(kind, nn.Module)
-    and "Table" not in name
-    and "onto" not in kind.__module__
+    if isinstance(kind := getattr(api, name), type) and issubclass(kind, nn.Module) and "Table" not in name
     for arguments in [value for word, value in ARGUMENTS.items() if word in name][:1]
 ]
 

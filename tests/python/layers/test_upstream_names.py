@@ -57,6 +57,13 @@ def test_an_override_of_conv_forward_is_honoured(how, runner, device, monkeypatc
         close(RUNNERS[runner](model, x)(x).features, expected)
 
 
+def test_a_layer_with_a_target_refuses_an_override():
+    layer, x = sp.SparseConvOnto3d(4, 4, 3), sparse(random_sites())
+    layer._conv_forward = doubling.__get__(layer)
+    with pytest.raises(TypeError, match="_conv_forward"):
+        layer(x, x)
+
+
 def test_an_override_that_comes_after_fuse():
     model, x = sp.SparseSequential(sp.SubMConv3d(4, 4, 3, bias=False), nn.ReLU()).eval(), sparse(random_sites())
     fused = sp.fuse(model)

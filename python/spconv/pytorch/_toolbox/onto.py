@@ -10,6 +10,7 @@ from torch import Tensor
 
 from spconv._native import _C
 from spconv.core import ConvAlgo
+from spconv.pytorch._layers.folding import keeps_conv_forward
 from spconv.pytorch._layers.windowed import Plan
 from spconv.pytorch._ops.backend import Backend, current
 from spconv.pytorch._ops.eager_only import eager_only
@@ -60,10 +61,22 @@ class _SparseConvOnto(SparseConvolution):
         transposed: bool = False,
         algo: ConvAlgo | None = None,
         name: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         sizes = kernel_size, stride, padding, dilation
         super().__init__(
-            self._ndim, in_channels, out_channels, *sizes, groups, bias, transposed=transposed, algo=algo, name=name
+            self._ndim,
+            in_channels,
+            out_channels,
+            *sizes,
+            groups,
+            bias,
+            transposed=transposed,
+            algo=algo,
+            name=name,
+            device=device,
+            dtype=dtype,
         )
 
     def extra_repr(self) -> str:
@@ -75,6 +88,8 @@ class _SparseConvOnto(SparseConvolution):
 
         `target` may also be `indices`, which must lie within the output shape of the equal layer.
         """
+        if not keeps_conv_forward(self):
+            raise TypeError(f"{type(self).__name__} cannot honour an override of _conv_forward, which takes no target")
         window = self._plan_for(input).window
         sites = input._sites()[1]
         out = self._output_on(target, input, window)
