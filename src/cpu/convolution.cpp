@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 #include <vector>
 
 #include "cpu/line_product.h"
@@ -15,8 +16,6 @@ namespace spconv::cpu {
 using namespace detail;
 
 namespace {
-constexpr int kCacheLine = 64;
-
 // Uninitialised, and aligned so that no vector straddles two cache lines.
 template <class W>
 class Scratch {
@@ -55,6 +54,7 @@ void widen_line(const T* __restrict source, int count, Wide<T>* __restrict targe
 // For each tap a matrix [in_channels, width], of values that T holds.
 template <class T, class Stored>
 Scratch<Wide<T>> pack_matrices(const Context& context, const Simd<Wide<T>>& simd, const Weight& weight, int width) {
+  constexpr int kRun = 64;
   const int in = weight.in_channels, out = weight.out_channels;
   const int64_t in_step = weight.transposed ? int64_t{weight.taps} * out : 1;
   const int64_t out_step = weight.transposed ? 1 : int64_t{weight.taps} * in;
@@ -65,10 +65,23 @@ Scratch<Wide<T>> pack_matrices(const Context& context, const Simd<Wide<T>>& simd
       const int64_t stored_tap = weight.mirrored ? weight.taps - 1 - tap : tap;
       const Stored* source = static_cast<const Stored*>(weight.data) + stored_tap * (weight.transposed ? out : in);
       for (int first = 0; first < width; first += simd.panel) {
-        for (int k = 0; k < in; ++k) {
-          Wide<T>* target = matrices.data() + tap * size + simd.place(in, width, k, first);
-          for (int column = first; column < std::min(first + simd.panel, width); ++column) {
-            *target++ = column < out ? widen(T(widen(source[k * in_step + column * out_step]))) : 0;
+        const int columns = std::min(simd.panel, width - first), given = std::min(columns, out - first);
+        Wide<T>* const panel = matrices.data() + tap * size + simd.place(in, width, 0, first);
+        if (given < columns) std::fill_n(panel, in * columns, 0);
+        const auto copy = [&](int k, int column) {
+          panel[k * columns + column] = widen(T(widen(source[k * in_step + (first + column) * out_step])));
+        };
+        // Either way the source is read in runs.
+        for (int top = 0; top < in; top += kRun) {
+          const int bottom = std::min(top + kRun, in);
+          if (weight.transposed) {
+            for (int k = top; k < bottom; ++k) {
+              for (int column = 0; column < given; ++column) copy(k, column);
+            }
+          } else {
+            for (int column = 0; column < given; ++column) {
+              for (int k = top; k < bottom; ++k) copy(k, column);
+            }
           }
         }
       }
@@ -79,7 +92,40 @@ Scratch<Wide<T>> pack_matrices(const Context& context, const Simd<Wide<T>>& simd
 
 // Enough rows that a tap's matrix is used often once it is fetched, and few enough that their sums stay in the cache
 // and that every thread has some.
-int rows_per_block(int64_t rows) { return static_cast<int>(std::clamp<int64_t>(rows / 32, 64, 512)); }
+int rows_per_block(int64_t rows) { return static_cast<int>(std::clamp<int64_t>(rows / 16, 64, 1024)); }
+
+// Where each block begins, and the last one ends. The last few are smaller, so that the threads finish together.
+std::vector<int64_t> block_edges(int64_t rows, int block) {
+  std::vector<int64_t> edges{0};
+  for (int64_t left = rows; left > 0; left = rows - edges.back()) {
+    edges.push_back(edges.back() + std::min(left, std::clamp<int64_t>(left / 3, block / 4, block)));
+  }
+  return edges;
+}
+
+// The rows of x that a block reads at one tap, and the sums that they go to.
+template <class W>
+struct TapLines {
+  std::vector<int> used;
+  std::vector<const W*> lines;
+  std::vector<W*> sums;
+  int count = 0;
+
+  explicit TapLines(int block) : used(block), lines(block), sums(block) {}
+
+  void find(const int32_t* sources, int rows, const W* x, int64_t in, W* block_sums, int64_t width) {
+    int found = 0;
+    for (int i = 0; i < rows; ++i) {  // without a branch, which would be mispredicted
+      used[found] = i;
+      found += sources[i] >= 0;
+    }
+    for (int i = 0; i < found; ++i) {
+      lines[i] = x + sources[used[i]] * in;
+      sums[i] = block_sums + used[i] * width;
+    }
+    count = found;
+  }
+};
 
 // A block of output rows takes the taps in turn, each with just the rows that it has a source for.
 template <class T>
@@ -124,24 +170,25 @@ void convolve(const Context& context, const Product& product) {
   };
 
   const int block = rows_per_block(rows);
-  share_out(context, ceil_div(rows, block), [&] {
-    return [&, sums = Scratch<W>(int64_t{block} * width), used = std::vector<int>(block),
-            lines = std::vector<const W*>(block), targets = std::vector<W*>(block)](int64_t piece) mutable {
-      const int64_t first = piece * block;
-      const auto size = static_cast<int>(std::min<int64_t>(block, rows - first));
+  const int64_t matrix_size = int64_t{in} * width;
+  const std::vector<int64_t> edges = block_edges(rows, block);
+  share_out(context, static_cast<int64_t>(edges.size()) - 1, [&] {
+    return [&, sums = Scratch<W>(int64_t{block} * width), now = TapLines<W>(block), next = TapLines<W>(block),
+            upcoming = Upcoming()](int64_t piece) mutable {
+      const int64_t first = edges[piece];
+      const auto size = static_cast<int>(edges[piece + 1] - first);
       std::fill_n(sums.data(), int64_t{size} * width, W{});
+      next.find(entries + first, size, x, in, sums.data(), width);
       for (int tap = 0; tap < table.taps(); ++tap) {
-        const int32_t* sources = entries + tap * table.pitch() + first;
-        int count = 0;
-        for (int i = 0; i < size; ++i) {  // without a branch, which would be mispredicted
-          used[count] = i;
-          count += sources[i] >= 0;
+        std::swap(now, next);
+        const W* matrix = matrices.data() + tap * matrix_size;
+        upcoming.clear();
+        if (tap + 1 < table.taps()) {
+          next.find(entries + (tap + 1) * table.pitch() + first, size, x, in, sums.data(), width);
+          if (next.count > 0) upcoming.add(matrix + matrix_size, matrix_size * sizeof(W));
+          for (int i = 0; i < next.count; ++i) upcoming.add(next.lines[i], in * sizeof(W));
         }
-        for (int i = 0; i < count; ++i) {
-          lines[i] = x + int64_t{sources[used[i]]} * in;
-          targets[i] = sums.data() + int64_t{used[i]} * width;
-        }
-        simd.multiply({lines.data(), targets.data(), count, 1, in, matrices.data() + int64_t{tap} * in * width, width});
+        simd.multiply({now.lines.data(), now.sums.data(), now.count, 1, in, matrix, width, upcoming});
       }
       for (int i = 0; i < size; ++i) finish(first + i, sums.data() + int64_t{i} * width);
     };
@@ -169,16 +216,10 @@ std::vector<Share> shares_of(const PairLists& pairs, const std::vector<int32_t>&
   return shares;
 }
 
-template <class T>
-void fetch_line(const T* line, int count) {
-  for (int i = 0; i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(line + i);
-}
-
 // For a batch of pairs, the rows of x are the matrix, and each channel of y_grad is a line.
 template <class T>
 void weight_gradient(const Context& context, const Convolution& conv, const WeightProduct& product) {
   using W = Wide<T>;
-  constexpr int kAhead = 8;
   constexpr int kLineElements = kCacheLine / sizeof(W);
   const Simd<W> simd = Simd<W>::best();
   const Table& table = conv.rulebook->table();
@@ -191,9 +232,15 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
   const auto* x = static_cast<const T*>(product.x);
   const auto* y_grad = static_cast<const T*>(product.y_grad);
 
+  std::vector<int64_t> longest_first(shares.size());
+  std::iota(longest_first.begin(), longest_first.end(), 0);
+  std::sort(longest_first.begin(), longest_first.end(),
+            [&](int64_t a, int64_t b) { return shares[a].end - shares[a].first > shares[b].end - shares[b].first; });
   share_out(context, static_cast<int64_t>(shares.size()), [&] {
     return [&, matrix = Scratch<W>(kBatchPairs * width), factors = Scratch<W>(kBatchPairs * pitch),
-            lines = std::vector<const W*>(out), targets = std::vector<W*>(out)](int64_t piece) mutable {
+            lines = std::vector<const W*>(out), targets = std::vector<W*>(out),
+            upcoming = Upcoming()](int64_t turn) mutable {
+      const int64_t piece = longest_first[turn];
       const Share& share = shares[piece];
       std::fill_n(sums.data() + piece * size, size, W{});
       if (width > in) std::fill_n(matrix.data(), kBatchPairs * width, W{});  // the sums of the padding are dropped
@@ -205,10 +252,6 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
       for (int64_t pair = share.first; pair < share.end;) {
         const auto depth = static_cast<int>(std::min<int64_t>(kBatchPairs, share.end - pair));
         for (int k = 0; k < depth; ++k, ++pair) {
-          if (pair + kAhead < share.end) {
-            fetch_line(x + int64_t{x_rows[pair + kAhead]} * in, in);
-            fetch_line(y_grad + int64_t{y_rows[pair + kAhead]} * out, out);
-          }
           widen_line(y_grad + int64_t{y_rows[pair]} * out, out, factors.data() + k * pitch);
           const T* source = x + int64_t{x_rows[pair]} * in;
           for (int first = 0; first < in; first += simd.panel) {
@@ -216,7 +259,12 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
                        matrix.data() + simd.place(depth, width, k, first));
           }
         }
-        simd.multiply({lines.data(), targets.data(), out, pitch, depth, matrix.data(), width});
+        upcoming.clear();
+        for (int64_t later = pair; later < std::min(pair + kBatchPairs, share.end); ++later) {
+          upcoming.add(y_grad + int64_t{y_rows[later]} * out, out * sizeof(T));
+          upcoming.add(x + int64_t{x_rows[later]} * in, in * sizeof(T));
+        }
+        simd.multiply({lines.data(), targets.data(), out, pitch, depth, matrix.data(), width, upcoming});
       }
     };
   });

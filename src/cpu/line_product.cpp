@@ -2,6 +2,7 @@
 #include "cpu/line_product.h"
 
 #include <cstring>
+#include <utility>
 
 // Whatever handles vectors must be inlined into the function that names the instruction set.
 #define SPCONV_INLINE [[gnu::always_inline]] inline
@@ -10,7 +11,19 @@ namespace spconv::cpu {
 
 namespace {
 constexpr int kTileLines = 6;
-constexpr int kCacheLine = 64;
+constexpr int kStretch = 16;  // steps of k between two looks ahead
+
+struct LookAhead {
+  const char* const* next;
+  const char* const* end;
+  int64_t lines;  // in one look
+
+  SPCONV_INLINE void look() {
+    for (const char* const* stop = next + std::min<int64_t>(lines, end - next); next != stop; ++next) {
+      __builtin_prefetch(*next, 0, 2);
+    }
+  }
+};
 
 // A tile of kTileLines by kPanelVectors sums, a row of the panel and one factor must fit the registers.
 template <class W, int kVectorBytes, int kRegisters>
@@ -22,7 +35,7 @@ struct Tiles {
   typedef W Vector __attribute__((vector_size(kVectorBytes)));  // NOLINT(modernize-use-using)
 
   template <int kLines, int kVectors>
-  SPCONV_INLINE static void tile(const LineProduct<W>& product, int first_line, int first_column) {
+  SPCONV_INLINE static void tile(const LineProduct<W>& product, int first_line, int first_column, LookAhead& ahead) {
     const W* lines[kLines];
     Vector sums[kLines][kVectors];
 #pragma GCC unroll 8
@@ -36,23 +49,26 @@ struct Tiles {
     }
 
     const W* panel = product.matrix + int64_t{first_column} * product.depth;
-    const W* const end = panel + int64_t{product.depth} * kVectors * kLanes;
     const int64_t step = product.step;
     int64_t at = 0;
+    for (int left = product.depth; left > 0; left -= kStretch) {
+      ahead.look();
+      const W* const end = panel + std::min(left, kStretch) * kVectors * kLanes;
 #pragma GCC unroll 2
-    do {
-      Vector row[kVectors];
+      do {
+        Vector row[kVectors];
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) std::memcpy(&row[v], panel + v * kLanes, kVectorBytes);
+        for (int v = 0; v < kVectors; ++v) std::memcpy(&row[v], panel + v * kLanes, kVectorBytes);
 #pragma GCC unroll 8
-      for (int i = 0; i < kLines; ++i) {
-        const W factor = lines[i][at];
+        for (int i = 0; i < kLines; ++i) {
+          const W factor = lines[i][at];
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) sums[i][v] += factor * row[v];
-      }
-      panel += kVectors * kLanes;
-      at += step;
-    } while (panel != end);
+          for (int v = 0; v < kVectors; ++v) sums[i][v] += factor * row[v];
+        }
+        panel += kVectors * kLanes;
+        at += step;
+      } while (panel != end);
+    }
 
 #pragma GCC unroll 8
     for (int i = 0; i < kLines; ++i) {
@@ -69,31 +85,23 @@ struct Tiles {
 
   // The lines stay in the first-level cache while the whole matrix streams past them.
   template <int kLines, int kVectors = kPanelVectors>
-  SPCONV_INLINE static void band(const LineProduct<W>& product, int first_line, int column = 0) {
+  SPCONV_INLINE static void band(const LineProduct<W>& product, int first_line, LookAhead& ahead, int column = 0) {
     for (; column + kVectors * kLanes <= product.width; column += kVectors * kLanes) {
-      tile<kLines, kVectors>(product, first_line, column);
+      tile<kLines, kVectors>(product, first_line, column, ahead);
     }
-    if constexpr (kVectors > 1) band<kLines, kVectors - 1>(product, first_line, column);
-  }
-
-  // Gathered lines lie far apart, where the processor cannot foresee them. It follows on from their beginnings.
-  SPCONV_INLINE static void fetch(const LineProduct<W>& product, int first_line) {
-    const int bytes = std::min<int>(product.depth * sizeof(W), 8 * kCacheLine);
-    for (int i = first_line; i < std::min(first_line + kTileLines, product.count); ++i) {
-      const auto* line = reinterpret_cast<const char*>(product.lines[i]);
-      for (int byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(line + byte);
-    }
+    if constexpr (kVectors > 1) band<kLines, kVectors - 1>(product, first_line, ahead, column);
   }
 
   SPCONV_INLINE static void multiply(const LineProduct<W>& product) {
+    const int64_t looks = int64_t{product.count / kTileLines} * ((product.width - 1) / (kPanelVectors * kLanes) + 1) *
+                          ((product.depth - 1) / kStretch + 1);
+    const int64_t lines = (product.upcoming.end() - product.upcoming.begin()) / (looks + 1) + 1;
+    LookAhead ahead{product.upcoming.begin(), product.upcoming.end(), std::min<int64_t>(lines, kStretch)};
     int line = 0;
-    for (; line + kTileLines <= product.count; line += kTileLines) {
-      if (product.step == 1) fetch(product, line + 2 * kTileLines);
-      band<kTileLines>(product, line);
-    }
-    if (line + 4 <= product.count) band<4>(product, line), line += 4;
-    if (line + 2 <= product.count) band<2>(product, line), line += 2;
-    if (line < product.count) band<1>(product, line);
+    for (; line + kTileLines <= product.count; line += kTileLines) band<kTileLines>(product, line, ahead);
+    if (line + 4 <= product.count) band<4>(product, std::exchange(line, line + 4), ahead);
+    if (line + 2 <= product.count) band<2>(product, std::exchange(line, line + 2), ahead);
+    if (line < product.count) band<1>(product, line, ahead);
   }
 
   static Simd<W> simd(void (*kernel)(const LineProduct<W>&)) { return {kLanes, kPanelVectors * kLanes, kernel}; }

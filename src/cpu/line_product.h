@@ -4,8 +4,34 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 namespace spconv::cpu {
+
+constexpr int kCacheLine = 64;
+
+// The cache lines that the next product will read. Gathered rows lie where the processor cannot foresee them, so the
+// kernel asks for these a few at a time, while it computes.
+class Upcoming {
+ public:
+  void clear() { size_ = 0; }
+
+  void add(const void* data, size_t bytes) {
+    const size_t count = std::min((bytes + kCacheLine - 1) / kCacheLine, lines_.size() - size_);
+    const char** const target = lines_.data() + size_;
+    for (size_t i = 0; i < count; ++i) target[i] = static_cast<const char*>(data) + i * kCacheLine;
+    size_ += count;
+  }
+
+  const char* const* begin() const { return lines_.data(); }
+  const char* const* end() const { return lines_.data() + size_; }
+
+ private:
+  static constexpr int kMostBytes = 512 << 10;  // more would push the current product out of the cache
+
+  std::vector<const char*> lines_ = std::vector<const char*>(kMostBytes / kCacheLine);
+  size_t size_ = 0;
+};
 
 // sums[i][column] += the sum over k of lines[i][k * step] * matrix(k, column), for each i below `count`.
 //
@@ -20,6 +46,7 @@ struct LineProduct {
   int depth;
   const W* matrix;  // as Simd::place lays it out
   int width;
+  const Upcoming& upcoming;
 };
 
 // The kernel for one instruction set, and the layout that it reads. W is float or double.

@@ -17,6 +17,7 @@ namespace spconv::detail {
 
 namespace {
 constexpr int kPairsPerThread = 4;
+constexpr int kPairsPerUnit = 64;
 constexpr int kPairAlignment = 8;  // lets every tap's matrices begin on 16 bytes
 
 // cuBLAS gets the weight gradient wrong in 16 bits when the number of pairs is just past a multiple of 128.
@@ -38,15 +39,7 @@ struct Batch {
   int32_t skipped[kMost] = {};     // pairs at the head of the tap's list that are not here
 
   int64_t pairs() const { return starts[size]; }
-  int64_t padded(int i) const { return starts[i + 1] - starts[i]; }
-
-  // Which of the taps a position belongs to.
-  SPCONV_HD int find(int64_t position) const {
-    int i = 0;
-    SPCONV_UNROLL
-    for (int step = kMost / 2; step > 0; step /= 2) i += i + step < size && starts[i + step] <= position ? step : 0;
-    return i;
-  }
+  SPCONV_HD int64_t padded(int i) const { return starts[i + 1] - starts[i]; }
 };
 
 struct TapPairs {
@@ -78,27 +71,58 @@ int64_t most_pairs(const std::vector<Batch>& batches) {
   return most;
 }
 
-// Where the products of a batch will lie among those of its round: entries[tap of the round, row], or -1.
+// Where each row's products lie among those of a round. Of positions[tap of the round, row], only those are written
+// whose bit is set in masks[row].
 struct Slots {
-  int32_t* entries = nullptr;
+  int32_t* positions = nullptr;
+  uint32_t* masks = nullptr;
   int64_t rows = 0;
-  int64_t first = 0;
+  int first_tap = 0;           // of the batch at hand
+  int64_t first_position = 0;  // likewise
+};
+
+// The lists ascend on one side, so all taps advance together, each in proportion to its length, and find each other's
+// rows in the cache. In one step a tap does a unit of its pairs, or none.
+struct Pace {
+  int64_t steps = 0;
+  uint64_t units_per_step[Batch::kMost] = {};  // times 2^32
+
+  explicit Pace(const Batch& batch) {
+    for (int i = 0; i < batch.size; ++i) steps = std::max(steps, ceil_div(batch.padded(i), kPairsPerUnit));
+    for (int i = 0; i < batch.size; ++i) {
+      units_per_step[i] = ceil_div(static_cast<uint64_t>(ceil_div(batch.padded(i), kPairsPerUnit)) << 32, steps);
+    }
+  }
+
+  SPCONV_HD int64_t units_before(uint32_t step, int i) const {
+    return static_cast<int64_t>(step * units_per_step[i] >> 32);
+  }
 };
 
 template <class T, class Operand, int N>
 struct Gather {
+  static constexpr int kRunsPerUnit = kPairsPerUnit / kPairsPerThread;
+
   PairLists pairs;
   Batch batch;
+  Pace pace;
   bool of_y;
   const Pack<T, N>* values;
   int packs;
   Pack<Operand, N>* gathered;
   Slots slots;
 
+  int64_t runs() const { return pace.steps * batch.size * kRunsPerUnit; }
+
   SPCONV_HD void operator()(int64_t run, int pack) const {
-    const int64_t position = run * kPairsPerThread;
-    const int i = batch.find(position);
-    const int64_t first = position - batch.starts[i];
+    const auto turn = static_cast<uint32_t>(run / kRunsPerUnit);
+    const uint32_t step = turn / batch.size;
+    const auto i = static_cast<int>(turn - step * batch.size);
+    const int64_t unit = pace.units_before(step, i);
+    const int64_t first = unit * kPairsPerUnit + run % kRunsPerUnit * kPairsPerThread;
+    if (pace.units_before(step + 1, i) == unit || first >= batch.padded(i)) return;
+
+    const int64_t position = batch.starts[i] + first;
     const int64_t left = batch.counts[i] - first;
     const int32_t* rows = (of_y ? pairs.y_rows(batch.taps[i]) : pairs.x_rows(batch.taps[i])) + batch.skipped[i] + first;
     Pack<T, N> loaded[kPairsPerThread];
@@ -106,11 +130,14 @@ struct Gather {
     for (int p = 0; p < kPairsPerThread; ++p) {
       loaded[p] = p < left ? values[int64_t{rows[p]} * packs + pack] : Pack<T, N>{};
     }
-    if (slots.entries != nullptr) {
+    if (slots.masks != nullptr) {
       const int32_t* y_rows = pairs.y_rows(batch.taps[i]) + first;
+      const int tap = slots.first_tap + i;
       SPCONV_ROLLED
       for (int p = pack; p < kPairsPerThread && p < left; p += packs) {
-        slots.entries[i * slots.rows + y_rows[p]] = static_cast<int32_t>(slots.first + position + p);
+        const int32_t row = y_rows[p];
+        slots.positions[tap * slots.rows + row] = static_cast<int32_t>(slots.first_position + position + p);
+        atomic_or(slots.masks + row, 1U << tap);
       }
     }
     SPCONV_UNROLL
@@ -138,13 +165,11 @@ struct FindAffine {
 template <class T, int N>
 struct AddProducts {
   using W = Wide<T>;
-  static constexpr int kInFlight = 7;
+  static constexpr int kInFlight = 4;
 
   const Pack<W, N>* earlier;
   const Pack<W, N>* products;
-  const int32_t* slots;
-  int taps;
-  int64_t rows;
+  Slots slots;
   int packs;
   Pack<W, N>* sums;
   const Affine<W>* affines;  // null if they would change nothing
@@ -156,12 +181,17 @@ struct AddProducts {
     const int64_t at = row * packs + pack;
     Pack<W, N> sum = earlier != nullptr ? earlier[at] : Pack<W, N>{};
     SPCONV_ROLLED
-    for (int first = 0; first < taps; first += kInFlight) {
+    for (uint32_t mask = slots.masks[row]; mask != 0;) {
+      int32_t positions[kInFlight];
+      SPCONV_UNROLL
+      for (int i = 0; i < kInFlight; ++i, mask &= mask - 1) {
+        const int tap = count_bits(~mask & (mask - 1));  // the lowest
+        positions[i] = mask != 0 ? slots.positions[tap * slots.rows + row] : -1;
+      }
       Pack<W, N> terms[kInFlight];
       SPCONV_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const int64_t slot = first + i < taps ? slots[(first + i) * rows + row] : -1;
-        terms[i] = slot >= 0 ? products[slot * packs + pack] : Pack<W, N>{};
+        terms[i] = positions[i] >= 0 ? products[int64_t{positions[i]} * packs + pack] : Pack<W, N>{};
       }
       SPCONV_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
@@ -222,9 +252,15 @@ void gather(const Context& context, DType operand, const PairLists& pairs, const
   const auto run = [&](auto element, auto length) {
     using Operand = decltype(element);
     constexpr int N = decltype(length)::value;
-    for_each_cell(context, batch.pairs() / kPairsPerThread, width / N,
-                  Gather<T, Operand, N>{pairs, batch, of_y, static_cast<const Pack<T, N>*>(values), width / N,
-                                        static_cast<Pack<Operand, N>*>(gathered), slots});
+    const Gather<T, Operand, N> body{pairs,
+                                     batch,
+                                     Pace(batch),
+                                     of_y,
+                                     static_cast<const Pack<T, N>*>(values),
+                                     width / N,
+                                     static_cast<Pack<Operand, N>*>(gathered),
+                                     slots};
+    for_each_cell(context, body.runs(), width / N, body);
   };
   if (size_of(operand) != sizeof(T)) return run(Wide<T>{}, std::integral_constant<int, 1>{});
   with_pack<T>(width, [&](auto length) { run(T{}, length); });
@@ -279,7 +315,8 @@ void run(const Context& context, const Convolution& conv, const Product& product
   const Buffer<W> sums(context, identity >= 0 || rounds.size() > 1 || table.count() ? rows * out : 0);
   const Buffer<W> products(context, most * out);
   const Bytes gathered(context, gather_room * line_bytes);
-  const Buffer<int32_t> slots(context, std::min(table.taps(), Batch::kMost) * rows);
+  const Buffer<int32_t> positions(context, std::min(table.taps(), Batch::kMost) * rows);
+  const Buffer<uint32_t> masks(context, rows);
   const Buffer<Affine<W>> affines(context, out);
   const bool is_affine = has_affine(product.epilogue);
   if (is_affine) for_each(context, out, FindAffine<W>{product.epilogue, affines.on(context)});
@@ -287,16 +324,16 @@ void run(const Context& context, const Convolution& conv, const Product& product
 
   auto next = taps.begin();
   for (const Batch& round : rounds) {
-    Slots own{slots.on(context), rows, 0};
+    Slots slots{positions.on(context), masks.on(context), rows};
+    fill_bytes(context, slots.masks, 0, rows * sizeof(uint32_t));
     for (const Batch& batch : batches_of({next, next + round.size}, kPairAlignment, gather_room)) {
-      fill_bytes(context, own.entries, 0xff, batch.size * rows * sizeof(int32_t));
-      gather<T>(context, operand, pairs, batch, false, product.x, in, gathered.on(context), own);
+      gather<T>(context, operand, pairs, batch, false, product.x, in, gathered.on(context), slots);
       for (int i = 0; i < batch.size; ++i) {
         multiply_tap(batch.taps[i], batch.counts[i], gathered.on(context) + batch.starts[i] * line_bytes,
-                     products.on(context) + (own.first + batch.starts[i]) * out);
+                     products.on(context) + (slots.first_position + batch.starts[i]) * out);
       }
-      own.entries += batch.size * rows;
-      own.first += batch.pairs();
+      slots.first_tap += batch.size;
+      slots.first_position += batch.pairs();
     }
     next += round.size;
 
@@ -305,8 +342,8 @@ void run(const Context& context, const Convolution& conv, const Product& product
       auto* const own_sums = reinterpret_cast<Pack<W, N>*>(sums.on(context));
       for_each_cell(context, rows, out / N,
                     AddProducts<T, N>{identity >= 0 || &round != &rounds.front() ? own_sums : nullptr,
-                                      reinterpret_cast<const Pack<W, N>*>(products.on(context)), slots.on(context),
-                                      round.size, rows, out / N, own_sums, is_affine ? affines.on(context) : nullptr,
+                                      reinterpret_cast<const Pack<W, N>*>(products.on(context)), slots, out / N,
+                                      own_sums, is_affine ? affines.on(context) : nullptr,
                                       static_cast<const Pack<T, N>*>(product.epilogue.residual), product.epilogue.relu,
                                       &round == &rounds.back() ? static_cast<Pack<T, N>*>(product.y) : nullptr});
     });

@@ -159,15 +159,25 @@ struct PlacePoint {
   int clouds;
   double* positions;
   int32_t* indices;
-  double origin[1 + kMaxDims] = {};
+  double origin[kMaxDims] = {};
 
-  SPCONV_HD void operator()(int64_t point, int column) const {
-    const double given = column > 0 ? load_as<double>(points, dtype, point * ndim + column - 1)
-                                    : static_cast<double>(count_below(ends, clouds, point + 1));
-    const double cell = std::floor(given) - origin[column];
-    const double place = given - origin[column];
-    positions[point * (1 + ndim) + column] = std::floor(place) <= cell ? place : place - 0x1p-20;
-    indices[point * (1 + ndim) + column] = cell >= INT32_MIN && cell <= INT32_MAX ? static_cast<int32_t>(cell) : -1;
+  SPCONV_HD void operator()(int64_t point) const {
+    double* position = positions + point * (1 + ndim);
+    int32_t* site = indices + point * (1 + ndim);
+    double given[kMaxDims];
+    SPCONV_UNROLL
+    for (int axis = 0; axis < kMaxDims; ++axis) {
+      given[axis] = axis < ndim ? load_as<double>(points, dtype, point * ndim + axis) : 0;
+    }
+    position[0] = site[0] = static_cast<int32_t>(count_below(ends, clouds, point + 1));
+    SPCONV_UNROLL
+    for (int axis = 0; axis < kMaxDims; ++axis) {
+      if (axis >= ndim) break;
+      const double cell = std::floor(given[axis]) - origin[axis];
+      const double place = given[axis] - origin[axis];
+      position[1 + axis] = std::floor(place) <= cell ? place : place - 0x1p-20;
+      site[1 + axis] = cell >= INT32_MIN && cell <= INT32_MAX ? static_cast<int32_t>(cell) : -1;
+    }
   }
 };
 }  // namespace
@@ -215,8 +225,8 @@ void place_points(const Context& context, const Clouds& clouds, double* position
   const Buffer<int32_t> ends(context, count);
   write_integers(context, clouds.ends, ends.on(context));
   PlacePoint body{clouds.points, clouds.dtype, ndim, ends.on(context), count, positions, indices};
-  std::copy(clouds.origin.begin(), clouds.origin.end(), body.origin + 1);
-  for_each_cell(context, points, 1 + ndim, body);
+  std::copy(clouds.origin.begin(), clouds.origin.end(), body.origin);
+  for_each(context, points, body);
 }
 
 }  // namespace spconv

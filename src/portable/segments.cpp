@@ -39,7 +39,7 @@ struct FillSegments {
   }
 };
 
-// A reducer has a State, all zeros for no terms, into which it adds a term or merges the state of later terms.
+// A reducer has a State, into which it adds a term or merges the state of later terms.
 template <class T, int N>
 struct Sum {
   using State = WidePack<T, N>;
@@ -47,6 +47,8 @@ struct Sum {
   const Wide<T>* weights;
   bool mean;
   void* y;
+
+  SPCONV_HD static State start(int32_t /*first_term*/) { return {}; }
 
   SPCONV_HD void add(State& state, const Pack<T, N>& pack, int32_t term) const {
     const Wide<T> weight = weights != nullptr ? weights[term] : 1;
@@ -68,39 +70,79 @@ struct Sum {
   }
 };
 
+// NaN is largest, and of equals the earlier stays.
+template <class W>
+SPCONV_HD bool beats(W value, W best) {
+  return !(value <= best) & !std::isnan(best);
+}
+
 template <class T, int N>
 struct Max {
+  using State = WidePack<T, N>;
+
+  void* y;
+
+  SPCONV_HD static State start(int32_t /*first_term*/) {
+    State state;
+    SPCONV_UNROLL
+    for (int c = 0; c < N; ++c) state.values[c] = -INFINITY;
+    return state;
+  }
+
+  template <class Values>
+  SPCONV_HD void add(State& state, const Values& pack, int32_t /*term*/ = 0) const {
+    SPCONV_UNROLL
+    for (int c = 0; c < N; ++c) {
+      const Wide<T> value = widen(pack.values[c]);
+      state.values[c] = beats(value, state.values[c]) ? value : state.values[c];
+    }
+  }
+
+  SPCONV_HD void merge(State& state, const State& later) const { add(state, later); }
+
+  SPCONV_HD void store(State& state, int64_t terms, int64_t at) const {
+    static_cast<Pack<T, N>*>(y)[at] = terms > 0 ? narrowed<T>(state.values) : Pack<T, N>{};
+  }
+};
+
+template <class T, int N>
+struct ArgMax {
   struct State {
     WidePack<T, N> best;
-    int32_t past[N];  // one more than the term that holds it
+    int32_t terms[N];
   };
 
+  Max<T, N> max;
   int64_t none;
-  void* y;
   int64_t* chosen;
 
-  SPCONV_HD static void offer(State& state, int c, Wide<T> value, int32_t past) {
-    const Wide<T> best = state.best.values[c];
-    const bool wins = state.past[c] == 0 || (!(value <= best) && !std::isnan(best));
-    state.best.values[c] = wins ? value : best;
-    state.past[c] = wins ? past : state.past[c];
+  SPCONV_HD static State start(int32_t first_term) {
+    State state{Max<T, N>::start(first_term), {}};
+    SPCONV_UNROLL
+    for (int c = 0; c < N; ++c) state.terms[c] = first_term;
+    return state;
+  }
+
+  SPCONV_HD static void offer(State& state, int c, Wide<T> value, int32_t term) {
+    const bool wins = beats(value, state.best.values[c]);
+    state.best.values[c] = wins ? value : state.best.values[c];
+    state.terms[c] = wins ? term : state.terms[c];
   }
 
   SPCONV_HD void add(State& state, const Pack<T, N>& pack, int32_t term) const {
     SPCONV_UNROLL
-    for (int c = 0; c < N; ++c) offer(state, c, widen(pack.values[c]), term + 1);
+    for (int c = 0; c < N; ++c) offer(state, c, widen(pack.values[c]), term);
   }
 
   SPCONV_HD void merge(State& state, const State& later) const {
     SPCONV_UNROLL
-    for (int c = 0; c < N; ++c) offer(state, c, later.best.values[c], later.past[c]);
+    for (int c = 0; c < N; ++c) offer(state, c, later.best.values[c], later.terms[c]);
   }
 
   SPCONV_HD void store(State& state, int64_t terms, int64_t at) const {
-    static_cast<Pack<T, N>*>(y)[at] = narrowed<T>(state.best.values);
-    if (chosen == nullptr) return;
+    max.store(state.best, terms, at);
     SPCONV_UNROLL
-    for (int c = 0; c < N; ++c) chosen[at * N + c] = terms > 0 ? state.past[c] - 1 : none;
+    for (int c = 0; c < N; ++c) chosen[at * N + c] = terms > 0 ? state.terms[c] : none;
   }
 };
 
@@ -114,6 +156,8 @@ struct Moments {
   };
 
   void *means, *variances;
+
+  SPCONV_HD static State start(int32_t /*first_term*/) { return {}; }
 
   SPCONV_HD void add(State& state, const Pack<T, N>& pack, int32_t /*term*/) const {
     const W share = 1 / (state.terms += 1);
@@ -145,14 +189,13 @@ struct Moments {
   }
 };
 
-// What one launch does. Each is a kernel of its own, so that the many threads of the first need few registers.
-enum class Level { kTerms, kPieces, kSegments };
+// What one launch does. Each is a kernel of its own: a few long segments need many loads in flight for each thread, and
+// many short ones need few registers.
+enum class Level { kTerms, kPieces, kLongSegments, kShortSegments };
 
 template <class T, int N, class Reducer>
 struct Tree {
   using State = typename Reducer::State;
-  static constexpr int kTermsInFlight = 8;
-  static constexpr int kPiecesInFlight = sizeof(State) <= 32 ? 8 : 4;
 
   Reducer reducer;
   Segments segments;
@@ -164,10 +207,11 @@ struct Tree {
   SPCONV_HD State& piece(int64_t position, int pack) const { return pieces[position / kFan * packs + pack]; }
 
   // Of up to kFan terms.
+  template <int kTermsInFlight>
   SPCONV_HD State of_terms(int64_t position, int64_t end, int pack) const {
-    State state{};
     const int32_t* order = segments.order + position;
     const int count = static_cast<int>(end - position < kFan ? end - position : kFan);
+    State state = Reducer::start(count > 0 ? order[0] : 0);
     SPCONV_ROLLED
     for (int first = 0; first < count; first += kTermsInFlight) {
       int32_t terms[kTermsInFlight];
@@ -189,6 +233,7 @@ struct Tree {
   }
 
   // Merges the kFan - 1 pieces of this span that follow the one at `position`.
+  template <int kPiecesInFlight>
   SPCONV_HD void merge_following(State& state, int64_t position, int64_t end, int64_t span, int pack) const {
     if (position + kFan * span < end) end = position + kFan * span;
     SPCONV_ROLLED
@@ -218,26 +263,28 @@ struct Tree {
 
 template <class Tree, Level kLevel>
 struct Reduce {
+  static constexpr bool kShort = kLevel == Level::kShortSegments;
+
   Tree tree;
   int64_t span;
 
   SPCONV_HD void operator()(int64_t i, int pack) const {
     int64_t position = 0, end = 0;
-    if constexpr (kLevel == Level::kSegments) {
+    if constexpr (kShort || kLevel == Level::kLongSegments) {
       position = tree.segments.starts[i];
       end = tree.segments.starts[i + 1];
-      auto state = tree.of_terms(position, end, pack);
+      auto state = tree.template of_terms < kShort ? 2 : 8 > (position, end, pack);
       SPCONV_ROLLED
       for (int64_t step = kFan; position + step < end; step *= kFan) {
-        tree.merge_following(state, position, end, step, pack);
+        tree.template merge_following<kShort ? 1 : 8>(state, position, end, step, pack);
       }
       tree.reducer.store(state, end - position, i * tree.packs + pack);
     } else if (tree.find_piece(i, span, position, end)) {
       if constexpr (kLevel == Level::kTerms) {
-        tree.piece(position, pack) = tree.of_terms(position, end, pack);
+        tree.piece(position, pack) = tree.template of_terms<4>(position, end, pack);
       } else {
         auto state = tree.piece(position, pack);
-        tree.merge_following(state, position, end, span / kFan, pack);
+        tree.template merge_following<8>(state, position, end, span / kFan, pack);
         tree.piece(position, pack) = state;
       }
     }
@@ -269,7 +316,9 @@ void reduce(const Context& context, const Segments& segments, const Matrix& x, c
       span == kFan ? for_each_cell(context, windows, packs, Reduce<Own, Level::kTerms>{tree, span})
                    : for_each_cell(context, windows, packs, Reduce<Own, Level::kPieces>{tree, span});
     }
-    for_each_cell(context, segments.count, packs, Reduce<Own, Level::kSegments>{tree, 0});
+    segments.terms < kFan* segments.count
+        ? for_each_cell(context, segments.count, packs, Reduce<Own, Level::kShortSegments>{tree, 0})
+        : for_each_cell(context, segments.count, packs, Reduce<Own, Level::kLongSegments>{tree, 0});
   });
 }
 }  // namespace
@@ -298,8 +347,10 @@ void sum_segments(const Context& context, const Segments& segments, const Matrix
 
 void max_segments(const Context& context, const Segments& segments, const Matrix& x, void* y, int64_t* chosen) {
   require_aligned_array("y", y, segments.count * x.channels);
+  const auto max = [&](auto element, auto length) { return Max<decltype(element), decltype(length)::value>{y}; };
+  if (chosen == nullptr) return reduce(context, segments, x, max);
   reduce(context, segments, x, [&](auto element, auto length) {
-    return Max<decltype(element), decltype(length)::value>{segments.terms, y, chosen};
+    return ArgMax<decltype(element), decltype(length)::value>{max(element, length), segments.terms, chosen};
   });
 }
 

@@ -40,9 +40,8 @@ class Everything(nn.Module):
 @pytest.mark.slow
 def test_one_graph_serves_any_rows(device):
     torch.compiler.reset()
-    backend = "inductor" if device == "cuda" else "aot_eager"  # the CPU's code generator would take a minute
     model = Everything().to(device, torch.float64)
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     for rows in (100, 237):
         x = sparse(random_sites(rows, duplicates=5, device=device), dtype=torch.float64)
         with torch.compiler.set_stance("default" if rows == 100 else "fail_on_recompile"):

@@ -34,9 +34,14 @@ def on_union(
     out = tensors[0].shadow_copy()
     union = distinct_sites(torch.cat([x.indices for x in tensors]), operands[0].shape, operands[0].batch_size)[0]
     out._move_to(union)
-    whole = next((x for x in tensors if len(x.features) == union.rows and out._has_sites_of(x)), None)
-    out.indice_dict = {} if whole is None else whole.indice_dict
-    return out, [
-        x.features if x is whole else take_rows(x.features, _C.find_rows(sites.native, out.indices))
-        for x, sites in zip(tensors, operands, strict=True)
-    ]
+
+    def moved(i: int) -> Tensor:
+        return take_rows(tensors[i].features, _C.find_rows(operands[i].native, out.indices))
+
+    # Comparing sites waits for the device, so it is first given the work that is certain.
+    parts = {i: moved(i) for i, sites in enumerate(operands) if sites.rows != union.rows}
+    whole = next((i for i, x in enumerate(tensors) if i not in parts and out._has_sites_of(x)), None)
+    out.indice_dict = {}
+    if whole is not None:
+        parts[whole], out.indice_dict = tensors[whole].features, tensors[whole].indice_dict
+    return out, [parts[i] if i in parts else moved(i) for i in range(len(tensors))]
