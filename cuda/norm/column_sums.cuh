@@ -1,7 +1,7 @@
 // Reductions down the columns of [rows, channels], in a fixed order and without a launch of their own to finish them.
 //
 // The channels are cut into slabs of up to 128 bytes and the rows are dealt out among parts; a block takes one part of
-// one slab. A first kernel leaves each block's result in memory, and every block of the next kernel merges its slab's.
+// one slab. A first phase leaves each block's result in memory, and every block of the next phase merges its slab's.
 // That is cheap, since slabs are narrow and there is only about one block for each multiprocessor.
 #pragma once
 
@@ -52,6 +52,8 @@ struct Place {
     first = int64_t{row} * tiling.width + column;
     step = int64_t{stride} * tiling.width;
   }
+
+  __device__ int64_t at(int row) const { return first + row * step; }
 };
 
 // A Sum has `float words[kWords]`, all zero when empty, and merge(other). In memory, each word has a row to itself.
@@ -91,10 +93,10 @@ int64_t partial_words(const Tiling& tiling) {
   return int64_t{Sum::kWords} * tiling.blocks() * tiling.lanes;
 }
 
-// Ends the first kernel. `partials` is [slabs, words, parts, lanes].
+// Ends the first phase. `partials` is [slabs, words, parts, lanes], and `shared` [words, kThreads].
 template <class Sum>
-__device__ void write_partial(const Tiling& tiling, const Place& place, const Sum& sum, float* partials) {
-  __shared__ float shared[Sum::kWords * kThreads];
+__device__ void write_partial(const Tiling& tiling, const Place& place, const Sum& sum, float* partials,
+                              float* shared) {
   merge_levels(tiling, place, sum, tiling.height, shared);
   if (place.level > 0) return;
   const int pitch = tiling.parts * tiling.lanes;
@@ -102,10 +104,9 @@ __device__ void write_partial(const Tiling& tiling, const Place& place, const Su
             load_sum<Sum>(shared, kThreads, place.lane));
 }
 
-// Begins the second kernel. Returns the slab's totals, as merge_levels leaves them.
+// Begins the second phase. Leaves the slab's totals in `shared`, as merge_levels does.
 template <class Sum>
-__device__ const float* merge_partials(const Tiling& tiling, const Place& place, const float* partials) {
-  __shared__ float shared[Sum::kWords * kThreads];
+__device__ void merge_partials(const Tiling& tiling, const Place& place, const float* partials, float* shared) {
   const int pitch = tiling.parts * tiling.lanes;
   const int levels = tiling.parts < tiling.height ? tiling.parts : tiling.height;
   Sum sum = {};
@@ -116,7 +117,6 @@ __device__ const float* merge_partials(const Tiling& tiling, const Place& place,
     }
   }
   merge_levels(tiling, place, sum, levels, shared);
-  return shared;
 }
 
 }  // namespace spconv::cuda::norm

@@ -188,6 +188,9 @@ def conv_norm(
     Without statistics of either kind there is no norm.
     """
 
+def set_device_to_itself(value: bool) -> bool:
+    """Lets this thread's norms, and their gradients, assume that nothing else runs on the GPU. Gives the old value."""
+
 def batch_norm(
     features: Tensor,
     scale: Tensor | None,

@@ -8,6 +8,7 @@
 #include "convolution.h"
 #include "dense.h"
 #include "interop.h"
+#include "norm_kernels.h"
 #include "outside_grid.h"
 #include "pooling.h"
 #include "record.h"
@@ -156,6 +157,7 @@ void define_convolution(py::module_& module) {
       "features"_a, "weight"_a, "bias"_a, "rulebook"_a, "inverse"_a, "gather_scatter"_a, "allow_tf32"_a,
       "weight_is_transposed"_a, "scale"_a, "shift"_a, "running_mean"_a, "running_var"_a, "batches_tracked"_a,
       "use_batch_statistics"_a, "momentum"_a, "epsilon"_a, "relu"_a, "residual"_a, "groups"_a = 1, WithoutGil());
+  module.def("set_device_to_itself", &set_device_to_itself);
   module.def(
       "batch_norm",
       [](const at::Tensor& features, Optional scale, Optional shift, Optional mean, Optional variance, Optional tracked,

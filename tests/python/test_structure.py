@@ -87,4 +87,4 @@ def private_torch_names(tree):
 def test_private_pytorch_names_stand_in_one_module():
     found = {module: names for module, tree in MODULES.items() if (names := set(private_torch_names(tree)))}
     assert found.pop("pytorch._torch_compat") >= {"tensor._version", "torch._check", "torch.utils._pytree"}
-    assert {module: names for module, names in found.items() if "_fuse" not in module} == {}
+    assert found == {}

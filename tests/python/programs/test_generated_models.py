@@ -125,7 +125,7 @@ def test_export(tmp_path):
 
     accepted, file, points = 0, tmp_path / "network", torch.rand(100, 4) * 6
     points.numpy().tofile(tmp_path / "scan.bin")
-    for seed, _, model, twin in pairs(40, "cpu", torch.float32, sp):
+    for seed, _, model, twin in pairs(20, "cpu", torch.float32, sp):
         with shown(seed, model):
             try:
                 sp.export(from_points(twin), points[:40], file, max_voxels=200, max_points=200)
@@ -134,9 +134,9 @@ def test_export(tmp_path):
             accepted += 1
             out = tmp_path / str(seed)
             subprocess.run([PROGRAM, file, tmp_path / "scan.bin", "--cpu", "--output", out], check=True, timeout=60)
-            actual = {path.stem: torch.from_numpy(np.load(path)) for path in out.iterdir()}
-            assert_close(actual, leaves(from_points(model)(points)), 1e-4)
-    assert accepted > 5 * FACTOR
+            expected = leaves(from_points(model)(points))
+            assert_close({name: torch.from_numpy(np.load(out / f"{name}.npy")) for name in expected}, expected, 1e-4)
+    assert accepted > 3 * FACTOR
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from spconv.pytorch._fuse.references import contents, reach
+from spconv.pytorch._torch_compat import buffers_of, children_of, parameters_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -24,7 +25,9 @@ def copy_model(model: _Model, share_tensors: bool) -> _Model:
     if share_tensors:
         memo = {id(value): value for value in reach(model, through_code=False) if isinstance(value, Tensor)}
         # With the tables too, `to` on either model moves both, and a buffer that a forward reassigns stays shared.
-        memo |= {id(table): table for module in model.modules() for table in (module._parameters, module._buffers)}
+        memo |= {
+            id(table): table for module in model.modules() for table in (parameters_of(module), buffers_of(module))
+        }
     originals = {id(value) for value in (*model.modules(), *model.parameters(), *model.buffers())} - memo.keys()
     try:
         result = copy.deepcopy(model, memo)
@@ -52,8 +55,8 @@ def _attributes(model: nn.Module) -> list[tuple[str, Any]]:
     return [
         (join(path, name), value)
         for path, module in reversed(list(model.named_modules()))
-        for name, value in (*module._buffers.items(), *vars(module).items())
-        if name != "_modules"
+        for name, value in (*buffers_of(module).items(), *vars(module).items())
+        if value is not children_of(module)
     ]
 
 

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from spconv.pytorch._fuse.recording import Node, Recording, Role, Stretch, nodes_in
 from spconv.pytorch._fuse.steps import NO_CONVOLUTION
+from spconv.pytorch._layers.folding import Part, may_follow
 from spconv.pytorch._layers.norm import normalize
 from spconv.pytorch._layers.windowed import WindowedLayer
+from spconv.pytorch._torch_compat import children_of
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 
-_EPILOGUE = (Role.NORM, Role.ADD, Role.RELU)  # in the order in which a kernel applies them
+_EPILOGUE = {Role.NORM: Part.NORM, Role.ADD: Part.ADD, Role.RELU: Part.RELU}
 
 
 class Folded(NamedTuple):
@@ -90,7 +92,7 @@ class _Graph:
     def _obstacle(self, conv: Node, epilogue: dict[Role, Node], value: Node, follower: Node) -> str:
         if conv.module._current_plan().activates:
             return f"{conv.name} has an activation of its own"
-        if any(role in epilogue for role in _EPILOGUE[_EPILOGUE.index(follower.role) :]):
+        if not may_follow([_EPILOGUE[role] for role in epilogue], [_EPILOGUE[follower.role]]):
             return "a convolution applies one norm, one add and one ReLU, in that order"
         if follower.role is Role.RELU:
             return ""
@@ -146,7 +148,7 @@ def _commutes(step: Node, node: Node, between: list[Node]) -> bool:
     modules = [module for module in (node.module, *node.operands) if isinstance(module, nn.Module)]
     if step.role is Role.NORM and any(module is step.module for module in modules):
         return False
-    if any(module._modules for module in (step.module, *modules)) and node.module is not None:
+    if any(children_of(module) for module in (step.module, *modules)) and node.module is not None:
         return False
     if isinstance(step.module, WindowedLayer) and isinstance(node.module, WindowedLayer):
         # A 1.x layer stores its key in its input, where the other would look, and a 2.x layer copies what is there.

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
-from torch import nn
+from torch import distributed, nn
 
+from spconv._native import _C
 from spconv.pytorch._fuse.copying import copy_model, join
 from spconv.pytorch._fuse.folding import Folded, Left, fold
 from spconv.pytorch._fuse.interpreter import Unprovable
@@ -18,9 +19,11 @@ from spconv.pytorch._fuse.references import asks_for_a_class, is_library, member
 from spconv.pytorch._fuse.steps import SEQUENCES, unfused_class
 from spconv.pytorch._fuse.tracing import record
 from spconv.pytorch._ops.backend import is_traced
+from spconv.pytorch._torch_compat import children_of, parameters_of
 from spconv.pytorch.modules import is_sparse_conv
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_FINDS_GRADIENTS = ("zero_grad", "parameters", "named_parameters", "named_modules")
 
 
 def fuse(model: _Model, *, training: bool = False) -> _Model:
@@ -134,7 +137,7 @@ class _Programs:
     __slots__ = ("by_mode", "children")  # and so `reach` ends here
 
     def __init__(self, module: nn.Module) -> None:
-        self.children = module._modules  # which a replica made by DataParallel does not share
+        self.children = children_of(module)  # which a replica made by DataParallel does not share
         self.by_mode: dict[bool, Program | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -154,6 +157,21 @@ class _Fused(nn.Module):
         """What is folded in this module and below it, and what is not. Print it, or read `folded` and `left`."""
         return _report(self, self._trains)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As PyTorch's, but without making the parameters' names, which is most of the time that it takes."""
+        kind = unfused_class(self)
+        if not set_to_none or any(getattr(kind, name) is not getattr(nn.Module, name) for name in _FINDS_GRADIENTS):
+            return super().zero_grad(set_to_none)
+        modules, seen = [self], {id(self), id(None)}
+        for module in modules:
+            for parameter in parameters_of(module).values():
+                if parameter is not None:
+                    parameter.grad = None
+            for child in children_of(module).values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+
     def _get_name(self) -> str:
         return f"Fused{super()._get_name()}"
 
@@ -167,17 +185,27 @@ class _Fused(nn.Module):
 
 @functools.cache
 def _fused_class(unfused: type[nn.Module], training: bool) -> type[nn.Module]:
+    def run(self: _Fused, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        programs = self._fused_program
+        if not kwargs and programs is not None and programs.children is children_of(self):
+            if self.training not in programs.by_mode:
+                programs.by_mode[self.training] = _program(self, training)
+            program = programs.by_mode[self.training]
+            if program is not None and program.stands_for(args):
+                return program.run(args)
+        return unfused.forward(self, *args, **kwargs)
+
     @functools.wraps(unfused.forward)
     def forward(self: _Fused, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_traced() and not kwargs:  # a compiler does its own fusing
-            programs = self._fused_program
-            if programs is not None and programs.children is self._modules:
-                if self.training not in programs.by_mode:
-                    programs.by_mode[self.training] = _program(self, training)
-                program = programs.by_mode[self.training]
-                if program is not None and program.stands_for(args):
-                    return program.run(args)
-        return unfused.forward(self, *args, **kwargs)
+        if is_traced():  # a compiler does its own fusing
+            return unfused.forward(self, *args, **kwargs)
+        if not training or (distributed.is_available() and distributed.is_initialized()):
+            return run(self, args, kwargs)
+        before = _C.set_device_to_itself(True)  # with no process group, there is no collective to overlap with
+        try:
+            return run(self, args, kwargs)
+        finally:
+            _C.set_device_to_itself(before)
 
     members = {"forward": forward, "_unfused_class": unfused, "_trains": training, "__module__": unfused.__module__}
     return type(unfused.__name__, (_Fused, unfused), members)

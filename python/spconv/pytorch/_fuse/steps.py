@@ -15,8 +15,8 @@ from spconv.pytorch._fuse.copying import join
 from spconv.pytorch._fuse.interpreter import IN_PLACE
 from spconv.pytorch._fuse.recording import Dense, Guards, Kind, Node, Recording, Role, Site, Sparse
 from spconv.pytorch._fuse.references import is_library, reach
-from spconv.pytorch._layers.folding import calls_may_be_skipped, keeps_conv_forward
-from spconv.pytorch._torch_compat import is_plain
+from spconv.pytorch._layers.folding import calls_may_be_skipped, takes_epilogue
+from spconv.pytorch._torch_compat import buffers_of, children_of, is_plain
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.identity import Identity
@@ -51,7 +51,7 @@ def known_class(module: nn.Module) -> type[nn.Module] | None:
     own = unfused_class(module)
     if own.__call__ is not nn.Module.__call__:
         return None
-    if issubclass(own, SparseConvolution) and not keeps_conv_forward(module):
+    if issubclass(own, SparseConvolution) and not takes_epilogue(module):
         return None
     if issubclass(own, nn.Sequential) and own.__iter__ is not nn.Sequential.__iter__:
         return None
@@ -65,12 +65,7 @@ def obstacle_of(module: nn.Module) -> str:
 
 
 def _is_unchanged(kind: type[nn.Module], forward: object, module: nn.Module) -> bool:
-    return (
-        type(module) is kind
-        and kind.forward is forward
-        and is_plain(module)
-        and (not isinstance(module, SparseConvolution) or keeps_conv_forward(module))
-    )
+    return type(module) is kind and kind.forward is forward and is_plain(module)
 
 
 def _skippable(_: None) -> bool:
@@ -143,7 +138,7 @@ class Steps(Recording):
     # Features
 
     def parameter(self, path: str, module: nn.Module, name: str) -> Node:
-        if isinstance(module, NORMS) and name in module._buffers:  # which the norm may update, so nothing may move
+        if isinstance(module, NORMS) and name in buffers_of(module):  # which the norm may update, so nothing may move
             return self.opaque(path, getattr, module, name)
         node = self.stretch.add(getattr, module, name, name=path, role=Role.PARAMETER, is_certain=True)
         return self.understood(Dense(node), getattr, module, name)
@@ -204,8 +199,8 @@ class Steps(Recording):
     # Modules
 
     def members(self, path: str, container: nn.Module) -> list[tuple[str, Any]]:
-        items = list(container._modules.items())
-        self.read(partial(_has_members, container._modules), items, path or "the module")
+        items = list(children_of(container).items())
+        self.read(partial(_has_members, children_of(container)), items, path or "the module")
         return items
 
     def call_opaque(self, path: str, module: nn.Module, function: Any, *operands: Any, obstacle: str = "") -> Node:
@@ -243,6 +238,8 @@ class Steps(Recording):
         self.stretch.guards.update(guards)
         self.stretch.guards.read(is_unchanged, module)
         self.stretch.guards.read(_skippable, None)
+        if known is SparseConvolution:
+            self.stretch.guards.read(takes_epilogue, module)
         value = self.stretch.value(x)
         if not on_features:
             return self.understood(self._apply(path, module, known, value), written, x)

@@ -16,6 +16,7 @@ from spconv.pytorch._fuse.recording import Node
 from spconv.pytorch._fuse.references import is_library
 from spconv.pytorch._fuse.steps import Steps, unfused_class
 from spconv.pytorch._fuse.values import Method, Outside, View, is_constant
+from spconv.pytorch._torch_compat import buffers_of, children_of, parameters_of
 from spconv.pytorch.modules import SparseSequential
 
 ABSENT: Any = object()
@@ -113,7 +114,7 @@ class Surroundings(Interpreter):
                 return Method(lambda: View(lambda: iter(view)))
             raise Unprovable(f"uses {path}")
 
-        for tensors in (module._parameters, module._buffers):
+        for tensors in (parameters_of(module), buffers_of(module)):
             if name in tensors:
                 if is_exposed:
                     return steps.opaque(path, getattr, module, name)
@@ -121,8 +122,8 @@ class Surroundings(Interpreter):
                 return (
                     steps.parameter(path, module, name) if is_there else self.read(partial(getattr, module), name, path)
                 )
-        if name in module._modules:
-            return self.read(partial(_item, module._modules), name, path, is_exposed)
+        if name in children_of(module):
+            return self.read(partial(_item, children_of(module)), name, path, is_exposed)
         if is_exposed:
             raise Unprovable(f"reads {path}, which a module that it has called might set")
         steps.read(partial(hasattr, module), name, path)

@@ -25,7 +25,7 @@ from spconv.pytorch._fuse.references import home, is_library
 from spconv.pytorch._fuse.steps import SEQUENCES, Steps, known_class, obstacle_of, unfused_class
 from spconv.pytorch._fuse.surroundings import ABSENT, Missing, Surroundings, class_member, refuse
 from spconv.pytorch._fuse.values import Members, Method, Outside, View, is_constant
-from spconv.pytorch._torch_compat import is_plain
+from spconv.pytorch._torch_compat import children_of, is_plain
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import SparseModule
 
@@ -355,7 +355,7 @@ class _Tracer(Surroundings):
         if len(args) == 1 and not kwargs and isinstance(args[0], Node):
             return self.steps.call_module(path, module, args[0])
         # Our own tables and toolbox layers only read a list.
-        only_reads = isinstance(module, SparseModule) and is_library(unfused_class(module)) and not module._modules
+        only_reads = isinstance(module, SparseModule) and is_library(unfused_class(module)) and not children_of(module)
         only_reads = only_reads and known_class(module) is None and self.steps.read(is_plain, module, path)
         obstacle = obstacle_of(module) or "it is not called with just one tensor"
         step = self.packed(module, args, kwargs, keeps=not only_reads)
