@@ -1,8 +1,10 @@
 """Ordinary Python in a forward: what is understood folds, and the rest runs as it was written."""
 
 import collections
+import dataclasses
 import enum
 import functools
+import logging
 import math
 import types
 import weakref
@@ -22,6 +24,11 @@ STATE = {"scale": 1.0}
 CALLS = 0
 settings = types.ModuleType("settings")
 settings.__getattr__ = lambda name: 0.25 if name == "CLIP" else object().missing
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    norm: nn.Module
 
 
 class Always(float):
@@ -122,6 +129,7 @@ FOLDED = {
     "default": lambda self, f, x: (lambda a, b=f, *, c=2: a * c - b)(*[f], **{"c": 5}),
     "index": lambda self, f, x: (f[:, [1, 0]], f[: x.features.shape[0] // 2], x.spatial_shape + list(self.weights)),
     "attribute that a child sets": lambda self, f, x: self.counts(f) * self.counts.calls + self.counts.last,
+    "other functions of PyTorch": lambda self, f, x: torch.special.expit(F.max_pool1d(f, 2)),
     "list": grows_a_list,
     "operator in place": rebinds_with_an_operator,
     "shape in place": changes_a_shape,
@@ -273,11 +281,20 @@ def test_a_hook_still_reaches_what_is_not_the_models():
     assert outputs == [1, 2]
 
 
+def test_a_logger_is_not_followed(monkeypatch):
+    model = prepared(Block())
+    model.logger = logging.getLogger("model")
+    stream = types.SimpleNamespace(variables={"model": model})
+    monkeypatch.setattr(model.logger, "handlers", [logging.StreamHandler(stream)])
+    assert_agree(sp.fuse(model), model)
+
+
 def test_what_cannot_be_rebound_is_refused(monkeypatch):
     model = with_tail(lambda self, f, x: self.post(f))
     trainer = types.SimpleNamespace(model=model)
     monkeypatch.setitem(STATE, "model", model)
-    for model.post in (lambda f: trainer.model.bn2(f), lambda f: STATE["model"].bn2(f)):
+    slotted = Slotted(model.bn2)
+    for model.post in (lambda f: trainer.model.bn2(f), lambda f: STATE["model"].bn2(f), lambda f: slotted.norm(f)):
         with pytest.raises(ValueError, match="but post would still use the original"):
             sp.fuse(model)
 

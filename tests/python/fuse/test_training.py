@@ -201,6 +201,15 @@ def test_zero_grad(set_to_none):
     assert all(p.grad is None if set_to_none else not p.grad.any() for p in model.parameters())
 
 
+def test_parameters_that_cannot_be_shared_are_refused():
+    class Private(nn.Linear):
+        def __deepcopy__(self, memo):
+            return nn.Linear(C, C)
+
+    with pytest.raises(ValueError, match=r"cannot share 1\.weight"):
+        sp.fuse(sp.SparseSequential(Block(), Private(C, C)), training=True)
+
+
 def test_a_synchronized_norm_is_left_while_it_trains():
     fused = sp.fuse(nn.SyncBatchNorm.convert_sync_batchnorm(Bottleneck(C, (3,))), training=True)
     assert fused.fusion_report().left[0] == ("norms.0", "it is in training mode")

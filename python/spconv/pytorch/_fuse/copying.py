@@ -8,6 +8,7 @@ import weakref
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from spconv.pytorch._fuse.references import contents, reach
@@ -30,7 +31,8 @@ def copy_model(model: _Model, share_tensors: bool) -> _Model:
         }
     originals = {id(value) for value in (*model.modules(), *model.parameters(), *model.buffers())} - memo.keys()
     try:
-        result = copy.deepcopy(model, memo)
+        with torch.no_grad():  # or a scripted module's parameters would become results of the original's
+            result = copy.deepcopy(model, memo)
     except RuntimeError as error:
         for path, value in _attributes(model):
             if any(isinstance(part, Tensor) and not part.is_leaf for part in reach(value, through_code=False)):
@@ -39,6 +41,12 @@ def copy_model(model: _Model, share_tensors: bool) -> _Model:
                     "copy. Detach or delete it first"
                 ) from error
         raise
+
+    if share_tensors:
+        shared = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        for path, tensor in (*result.named_parameters(), *result.named_buffers()):
+            if id(tensor) not in shared:
+                raise ValueError(f"fuse cannot share {path}, whose module copies itself in its own way")
 
     _Rebinding(memo).mend_copies()
     if any(id(part) in originals for part in reach(result)):

@@ -71,8 +71,8 @@ class FusionReport:
 
 
 def _has_work(module: nn.Module) -> bool:
-    has_forward = unfused_class(module).forward is not nn.Module.forward
-    return has_forward and any(is_sparse_conv(m) for m in module.modules() if m is not module)
+    has_convolutions = any(is_sparse_conv(m) for m in module.modules() if m is not module)
+    return has_convolutions and unfused_class(module).forward is not nn.Module.forward
 
 
 def _examined(model: nn.Module) -> set[nn.Module]:

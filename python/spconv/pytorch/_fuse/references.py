@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import dis
 import functools
 import inspect
@@ -10,7 +11,17 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +29,7 @@ from torch import Tensor, nn
 _Names = frozenset[str] | None  # the attributes that some code can read; None for all
 _LEAVES = (Tensor, str, bytes, int, float, type(None))
 _CLASS_WORDS = ("type", "__class__", "__name__")
+_NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _CALLS = frozenset({"forward", "__call__"})
 
 
@@ -109,9 +121,13 @@ def _references(value: Any, names: _Names, through_code: bool) -> tuple[Iterable
 
     if isinstance(value, nn.Module):
         names = None
+    elif home(type(value)).partition(".")[0] in sys.stdlib_module_names and not isinstance(value, _NAMESPACES):
+        return (), names  # a logger, for one, leads to every stream, and from a notebook's to all of its variables
     members, named = members_named(type(value), _CALLS | (names or set())) if through_code else ([], _CALLS)
     attributes = getattr(value, "__dict__", None)
-    attributes = attributes if isinstance(attributes, dict) else {}
+    attributes = dict(attributes) if isinstance(attributes, dict) else {}
+    for base in (base for base in type(value).__mro__ if _is_users(home(base))):
+        attributes |= {n: getattr(value, n, None) for n, m in vars(base).items() if type(m) is MemberDescriptorType}
     if names is None:
         return [*attributes.values(), *members], None
     return [*map(attributes.get, named), *members], named

@@ -218,7 +218,7 @@ class Steps(Recording):
         known, guards = known_class(module), Guards()
         written = module if container is None else partial(container._call, module)
         on_features = container is not None and x.kind is Kind.SPARSE
-        is_unchanged = partial(_is_unchanged, type(module), type(module).forward)
+        is_unchanged = partial(_is_unchanged, type(module), known and type(module).forward)
         obstacle = obstacle_of(module)
         is_sequence = not obstacle and known in SEQUENCES and id(module) not in self.exposed
         if is_sequence and (container is None or self.certain_kind(x) is not None):

@@ -27,11 +27,14 @@ class Missing(Unprovable):
     """The attribute is known not to exist."""
 
 
+def described(value: Any) -> str:
+    return (value.name or "its module") if isinstance(value, Outside) else f"a {type(value).__name__.lower()}"
+
+
 def refuse(value: Any) -> NoReturn:
     if isinstance(value, Node):
         raise Unprovable("needs a value that depends on its input")
-    name = (value.name or "its module") if isinstance(value, Outside) else f"a {type(value).__name__}"
-    raise Unprovable(f"uses {name} in a way that cannot be followed")
+    raise Unprovable(f"uses {described(value)} in a way that cannot be followed")
 
 
 class Surroundings(Interpreter):

@@ -23,7 +23,7 @@ from spconv.pytorch._fuse.interpreter import IN_PLACE, Unprovable
 from spconv.pytorch._fuse.recording import Kind, Node, replace_feature
 from spconv.pytorch._fuse.references import home, is_library
 from spconv.pytorch._fuse.steps import SEQUENCES, Steps, known_class, obstacle_of, unfused_class
-from spconv.pytorch._fuse.surroundings import ABSENT, Missing, Surroundings, class_member, refuse
+from spconv.pytorch._fuse.surroundings import ABSENT, Missing, Surroundings, class_member, described, refuse
 from spconv.pytorch._fuse.values import Members, Method, Outside, View, is_constant
 from spconv.pytorch._torch_compat import children_of, is_plain
 from spconv.pytorch.core import SparseConvTensor
@@ -33,7 +33,7 @@ _SITE_ATTRIBUTES = ("indices", "spatial_shape", "batch_size", "indice_dict")
 _TENSOR_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "T")
 _OF_CONSTANTS = (int, float, bool, str, abs, round, min, max, range, sorted, divmod)
 _UNRELATED = (Tensor, SparseConvTensor, nn.Module, list, tuple, dict, int, float, str)  # nothing is two of these
-_TORCH_FUNCTIONS = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg")
+_ONLY_READ_LISTS = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg")
 _RELU, _RELU_IN_PLACE, _F_RELU, _ADD, _CAT = torch.relu, torch.relu_, nn.functional.relu, torch.add, torch.cat
 
 
@@ -181,8 +181,7 @@ class _Tracer(Surroundings):
             if is_constant(value):
                 return lambda _: value
             if not self.is_own(value, list, tuple, dict):
-                name = (value.name or "its module") if isinstance(value, Outside) else f"a {type(value).__name__}"
-                raise Unprovable(f"passes on {name}, which is not a constant")
+                raise Unprovable(f"passes on {described(value)}, which is not a constant")
             kind, keys = type(value), list(value)
             makers = [maker(item) for item in (value.values() if kind is dict else value)]
             if keeps and kind is not tuple:
@@ -315,7 +314,7 @@ class _Tracer(Surroundings):
         if type(value) in (type, BuiltinFunctionType, FunctionType):
             if (builtin := self.builtin(value)) is not None:
                 return builtin(*args, **kwargs)
-            if home(value) in _TORCH_FUNCTIONS and type(value) is not type:
+            if home(value).partition(".")[0] == "torch":
                 return self.call_torch(function.name, value, args, kwargs)
             if home(value).startswith("spconv.") and (type(value) is not type or issubclass(value, SparseConvTensor)):
                 return self.call_spconv(function.name, value, args, kwargs)
@@ -371,7 +370,10 @@ class _Tracer(Surroundings):
         if function is _ADD and nodes and len(args) == 2:
             return steps.add(function, args[0], args[1], False)
         is_pure = function is _CAT and "out" not in kwargs
-        return (steps.compute if is_pure else steps.opaque)(name, *self.packed(function, args, kwargs, keeps=False))
+        step = self.packed(
+            function, args, kwargs, keeps=home(function) not in _ONLY_READ_LISTS or type(function) is type
+        )
+        return (steps.compute if is_pure else steps.opaque)(name, *step)
 
     def call_spconv(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         if type(function) is not type:
