@@ -78,6 +78,17 @@ def test_sum_of_different_sites_is_still_refused(device):
         fused(a, b)
 
 
+def test_a_1x_container_still_knows_its_inputs():
+    inner = spconv.SparseSequential(conv(api=spconv), nn.ReLU())
+    model = prepared(
+        spconv.SparseSequential(spconv.SparseConv3d(C, C, 2, 2), nn.BatchNorm1d(C), inner, nn.Tanh(), conv())
+    )
+    fused = sp.fuse(model)
+    assert_agree(fused, model, api=spconv)
+    assert len(fused.fusion_report().folded) == 2 and len(model.sparity_dict) == 3
+    assert (fused.sparity_dict, fused[2].sparity_dict) == (model.sparity_dict, inner.sparity_dict)
+
+
 def test_1x_layers_with_one_key_keep_their_order():
     model = AssignsFeatures(True, spconv)
     model.conv1.indice_key, model.shortcut[0].indice_key, model.shortcut[0].dilation = None, "a", 2

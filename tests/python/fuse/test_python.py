@@ -144,6 +144,7 @@ LEFT = {
     "branch on what a child sets": lambda self, f, x: self.counts(f) * (2 if self.counts.calls % 2 else 3),
     "attribute that a child adds": lambda self, f, x: self.counts(f) * hasattr(self.counts, "found"),
     "tensor in a list": lambda self, f, x: f * (x.features in [x.features]),
+    "attribute that raises": lambda self, f, x: f * hasattr(x, "dim"),
     "callable": lambda self, f, x: f * callable(x),
     "class of a child": lambda self, f, x: f * (type(self.shortcut) is sp.SparseSequential),
     "string of a module": lambda self, f, x: f * len(f"{self.bn1}"),

@@ -9,6 +9,7 @@ from blocks import STYLES, Block, C, WithHelper, block_with, prepared, saved_and
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import spconv
 import spconv.pytorch as sp
 from cases import random_sites, sparse, taking
 
@@ -176,6 +177,12 @@ def test_autocast_and_checkpointing(dtype, device):
     # Values within a rounding of zero fall on either side of a ReLU, and each takes a whole gradient with it.
     assert_near(actual, expected, 0.15 if dtype else 1e-4)
     assert all(map(torch.equal, actual, run(fused, lambda m, x: checkpoint(m, x, use_reentrant=False))))
+
+
+def test_checkpointing_a_block_that_changes_its_input_is_still_refused():
+    model = prepared(spconv.SparseSequential(nn.BatchNorm1d(C), spconv.SubMConv3d(C, C, 3), nn.ReLU())).train()
+    with pytest.raises(RuntimeError, match="checkpoint"):
+        checkpoint(sp.fuse(model, training=True), scan(api=spconv), use_reentrant=False).features.sum().backward()
 
 
 def test_distributed_data_parallel(device, tmp_path, monkeypatch):

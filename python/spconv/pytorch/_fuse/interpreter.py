@@ -36,8 +36,8 @@ _BINARY = {
 IN_PLACE = frozenset(_BINARY[f"{sign}="] for sign, _, _ in _ARITHMETIC)
 _BINARY |= {"[]": operator.getitem, "BINARY_SUBSCR": operator.getitem, "==": operator.eq, "!=": operator.ne}
 _BINARY |= {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_UNARY = {"UNARY_NEGATIVE": operator.neg, "UNARY_INVERT": operator.invert}
-_CONVERSIONS = {1: str, 2: repr, 3: ascii}
+_UNARY: dict[str, Callable[[Any], Any]] = {"UNARY_NEGATIVE": operator.neg, "UNARY_INVERT": operator.invert}
+_CONVERSIONS: dict[int, Callable[[Any], str]] = {1: str, 2: repr, 3: ascii}
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
 _FUNCTION_PARTS = {8: "closure", 4: "annotations", 2: "keyword_defaults", 1: "defaults"}
 _REASONS = {

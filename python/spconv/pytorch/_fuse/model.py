@@ -49,8 +49,8 @@ def fuse(model: _Model, *, training: bool = False) -> _Model:
             module.__class__ = _fused_class(unfused_class(module), training)  # type: ignore[arg-type]
             vars(module)["_fused_program"] = _Programs(module)
     if not isinstance(fused, _Fused):
-        methods = {"fusion_report": _report, "train": _train}
-        vars(fused).update({name: functools.partial(method, fused, training) for name, method in methods.items()})
+        vars(fused)["fusion_report"] = functools.partial(_report, fused, training)
+        vars(fused)["train"] = functools.partial(_train, fused, training)
     return fused
 
 
@@ -89,7 +89,7 @@ def _examined(model: nn.Module) -> set[nn.Module]:
         functions = (part for part in reach(members_named(kind)[0], names=frozenset()) if type(part) is FunctionType)
         return any(asks_for_a_class(function.__code__) for function in functions if not is_library(function))
 
-    askers = [module for module in model.modules() if asks(unfused_class(module))]
+    askers = [module for module in model.modules() if asks(unfused_class(module))]  # type: ignore[arg-type]
     return {examined for module in askers for examined in (module, *children(module))}
 
 

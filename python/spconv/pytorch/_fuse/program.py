@@ -84,7 +84,7 @@ class Program:
 
     def _calls(self, nodes: list[Node], live: set[Node]) -> list[_Call]:
         """Adds to `live`, the nodes that are needed afterwards, those that these need."""
-        calls = []
+        calls: list[_Call] = []
         for node in reversed(nodes):
             done = [self._slot(value) for value in {node, *nodes_in(node)} - live]
             live.update(nodes_in(node))

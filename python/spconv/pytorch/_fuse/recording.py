@@ -216,7 +216,7 @@ def nodes_in(node: Node) -> list[Node]:
 
 
 def _features(x: SparseConvTensor) -> Tensor:
-    return x._features
+    return x.features
 
 
 def replace_feature(x: SparseConvTensor, features: Tensor) -> SparseConvTensor:

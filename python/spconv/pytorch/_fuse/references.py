@@ -101,8 +101,8 @@ def _references(value: Any, names: _Names, through_code: bool) -> tuple[Iterable
         found += [value.__defaults__, value.__kwdefaults__]
         return found + [value.__globals__.get(name) for name in loaded if _is_users(home(value))], named
     if isinstance(value, MethodType):
-        named = None if names is None else members_named(type(value.__self__), [value.__name__])[1]
-        return (value.__func__, value.__self__), named
+        used = None if names is None else members_named(type(value.__self__), [value.__name__])[1]
+        return (value.__func__, value.__self__), used
     if isinstance(value, BuiltinMethodType | MethodWrapperType):
         return [value.__self__] if through_code else (), frozenset()
     if isinstance(value, weakref.ref):

@@ -84,6 +84,11 @@ def _check_same_sites(a: SparseConvTensor, b: SparseConvTensor) -> None:
     a._addend(b)
 
 
+def _note_input(container: Any, member: nn.Module, x: object) -> None:
+    if isinstance(x, SparseConvTensor):
+        container._inputs[id(member)] = x._features.shape, x._shape, x.batch_size
+
+
 class Steps(Recording):
     def __init__(self, inputs: int, training: bool) -> None:
         super().__init__(inputs)
@@ -227,7 +232,7 @@ class Steps(Recording):
             self.inlined.add(module)
             if not on_features:
                 return self.call_members(path, module, x)
-            features = self.call_members(path, module, self.features(x, "_features"))
+            features = self.call_members(path, module, self.features(x, "features"))
             return self.with_features(container._with_features, x, features)
 
         if obstacle := obstacle or self._why_not_understood(module, known, x, on_features, guards):
@@ -261,7 +266,7 @@ class Steps(Recording):
             takes = on_features or self.expect(x, Kind.TENSOR)
         return "" if takes else NO_CONVOLUTION
 
-    def _apply(self, path: str, module: Any, known: type, x: Any) -> Any:
+    def _apply(self, path: str, module: Any, known: Any, x: Any) -> Any:
         stretch = self.stretch
         if known in (SparseConvolution, _SparseMaxPool, _SparseAvgPool):
             stretch.guards.read(vars(module).get, "indice_key")
@@ -282,6 +287,14 @@ class Steps(Recording):
             return Dense(stretch.add(module, x, name=path, module=module))
         return self._epilogue_step(Role.NORM, module, x, name=path, module=module)
 
+    def _note_input(self, container: SparseSequential, member: nn.Module, x: Node) -> None:
+        """For the `sparity_dict` of a 1.x container."""
+        note = partial(_note_input, container, member)
+        if self.is_sparse(x):
+            self.understood(self.stretch.add(note, self.stretch.value(x).base, role=Role.SITES), note, x)
+        else:
+            self.opaque("sparity_dict", note, x)
+
     def call_members(self, path: str, container: Any, x: Node) -> Node:
         """As the forward of a SparseSequential or an nn.Sequential."""
         named = [(join(path, name), member) for name, member in self.members(path, container)]
@@ -289,6 +302,8 @@ class Steps(Recording):
             is_direct = takes_sparse or not isinstance(container, SparseSequential)
             if is_direct or self.is_sparse(x) or x.kind is Kind.TENSOR:
                 for name, member in run:
+                    if takes_sparse and isinstance(container, SparseSequential) and container._inputs is not None:
+                        self._note_input(container, member, x)
                     x = self.call_module(name, member, x, None if is_direct else container)
             else:  # whether they get `x` or its features shows only when the forward runs
                 names, modules = zip(*run, strict=True)

@@ -125,7 +125,8 @@ class _Tracer(Surroundings):
 
     def has_attribute(self, owner: Any, name: Any) -> bool:
         if isinstance(owner, Node):
-            if type(name) is str and hasattr(SparseConvTensor, name) and self.steps.certain_kind(owner) is Kind.SPARSE:
+            is_method = type(name) is str and type(class_member(SparseConvTensor, name)) is FunctionType
+            if (is_method or name in ("features", *_SITE_ATTRIBUTES)) and self.steps.certain_kind(owner) is Kind.SPARSE:
                 return True
             raise Unprovable(f"asks whether a value that it is given or computes has the attribute {name}")
         return self.attribute_or(owner, name, ABSENT) is not ABSENT
@@ -226,6 +227,11 @@ class _Tracer(Surroundings):
         self.is_own(owner)
         return getattr(owner, name)(*args, **kwargs)
 
+    def make_dict(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        made: dict[Any, Any] = {}
+        self.change_dict(made, "update", *args, **kwargs)
+        return made
+
     def walk(self, owner: Any, items: Any) -> Iterator[Any]:
         self.is_own(owner)
         for item in items:
@@ -255,7 +261,7 @@ class _Tracer(Surroundings):
             return True
         return bool(self.sequence(value))
 
-    def operate(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def operate(self, function: Any, *operands: Any) -> Any:
         first, second = operands[0], operands[-1]
         if function in (operator.getitem, operator.setitem) and not isinstance(first, Node):
             if not is_constant(key := operands[1]):
@@ -328,7 +334,7 @@ class _Tracer(Surroundings):
             len: lambda value, /: len(self.sequence(value)),
             list: lambda values=(), /: list(iterate(values)),
             tuple: lambda values=(), /: tuple(iterate(values)),
-            dict: lambda *args, **kwargs: self.change_dict(made := {}, "update", *args, **kwargs) or made,
+            dict: self.make_dict,
             zip: lambda *values, strict=False: zip(*map(iterate, values), strict=self.truth(strict)),
             enumerate: lambda values, start=0: enumerate(iterate(values), self.of_constants(operator.index, start)),
             reversed: lambda values, /: self.walk(values, reversed(self.sequence(values))),
@@ -396,7 +402,7 @@ _ITERATORS = (GeneratorType, zip, enumerate)
 def _is_compared_by_identity(value: Any) -> bool:
     if not isinstance(value, Outside):
         return value is None
-    kind = type(value.value)
+    kind: Any = type(value.value)
     return kind.__eq__ is object.__eq__ and kind.__ne__ is object.__ne__
 
 
