@@ -75,11 +75,16 @@ class MinkowskiConvolutionBase(_WithKernel):
         """`coordinates` gives the output's sites: a tensor, its key, or [rows, 1 + D]. One tap of stride 1 skips it."""
         kernel, bias = engine.kernel_and_bias(self)
         addend = None if bias is None else bias.flatten()
+        generator = self.kernel_generator
         if self.use_mm:
             check_tensor(self, input, SparseTensor)
             return input._with(input._features.multiplied(kernel, addend, input._rows.identity))
+        if coordinates is None and self._keeps_sites and type(input) is SparseTensor:  # most layers
+            rows = input._rows
+            rulebook = rows.rulebook(rows, generator._taps(input._key.stride), self._forecast)
+            return input._with(input._features.convolved(kernel, generator._box, addend, rulebook))
         key, rulebook = self._route(input, coordinates)
-        features = input._features.convolved(kernel, self.kernel_generator._box, addend, rulebook, self.is_transpose)
+        features = input._features.convolved(kernel, generator._box, addend, rulebook, self.is_transpose)
         return on_key(features, input._manager, key)
 
 

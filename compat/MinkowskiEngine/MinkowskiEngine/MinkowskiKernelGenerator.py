@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
 
 from torch import Tensor
 
@@ -12,7 +11,6 @@ from MinkowskiEngine.MinkowskiCommon import RegionType, Size, check_dimension, p
 from spconv.pytorch._interop.taps import Axes, Run, Taps, taps_of
 
 
-@cache
 def _taps(is_cross: bool, sizes: Axes, dilation: Axes, tensor_stride: Axes) -> Taps:
     if len(tensor_stride) != len(sizes):
         raise ValueError(f"the layer has dimension={len(sizes)}, but the tensor has {len(tensor_stride)} spatial axes")
@@ -68,6 +66,7 @@ class KernelGenerator:
         self._shape = is_cross, sizes, dilation
         self._box = (self.kernel_volume,) if is_cross else sizes  # that the taps fill, first axis fastest
         self._is_strided = max(self._stride) > 1
+        self._taps_by_stride: dict[Axes, Taps] = {}
 
     @property
     def kernel_size(self) -> list[int]:
@@ -82,7 +81,10 @@ class KernelGenerator:
         return list(self._shape[2])
 
     def _taps(self, finer_stride: Axes) -> Taps:
-        return _taps(*self._shape, finer_stride)
+        taps = self._taps_by_stride.get(finer_stride)
+        if taps is None:
+            taps = self._taps_by_stride[finer_stride] = _taps(*self._shape, finer_stride)
+        return taps
 
     def __repr__(self) -> str:
         sizes = f"kernel_size={self.kernel_size}, stride={self.kernel_stride}, dilation={self.kernel_dilation}"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from MinkowskiEngine.MinkowskiCommon import MinkowskiModuleBase, Size, check_dimension
 from MinkowskiEngine.MinkowskiCoordinateManager import CoordinateMapKey
-from MinkowskiEngine.MinkowskiKernelGenerator import KernelGenerator, _taps
+from MinkowskiEngine.MinkowskiKernelGenerator import KernelGenerator
 from MinkowskiEngine.MinkowskiSparseTensor import SparseTensor
 from MinkowskiEngine.MinkowskiTensor import check_tensor
 from spconv._native import _C
@@ -44,10 +44,6 @@ class WindowedLayer(MinkowskiModuleBase):
 
     def _route(self, x: SparseTensor, target: Target) -> tuple[CoordinateMapKey, _C.Rulebook]:
         """The output's key, and the rulebook from the finer side to the coarser."""
-        if target is None and self._keeps_sites and type(x) is SparseTensor:  # most layers, so it has a short way
-            return x._key, x._rows.rulebook(
-                x._rows, _taps(*self.kernel_generator._shape, x._key.stride), self._forecast
-            )
         key = self._output_key(x, target)
         other, kernel = x._manager._lattices[key], self.kernel_generator
         if self.is_transpose:

@@ -83,36 +83,32 @@ class Convolution:
                 raise ValueError(f"{name} must be positive on every axis, got {value}")
         self.transposed = transposed
         self.is_pointwise = self.size == self.stride == ONES
+        self.is_strided = self.stride != ONES
         self.box = _box(self.size)
         self.forecast = Forecast()
 
     @eager_only
-    def __call__(self, x: SparseTensor, kernel: Tensor, bias: Tensor | None) -> SparseTensor:
+    def run(self, x: SparseTensor, kernel: Tensor, bias: Tensor | None) -> SparseTensor:
         check_tensor("conv3d", x)
         if self.is_pointwise:
             x.cmaps.setdefault(x.stride, x.coords)
             matrix = kernel.squeeze(0) if kernel.dim() == 3 else kernel
             return x._with(x._features.multiplied(matrix, bias, lambda: level_of(x).lattice.identity()))
         stride, level, kmap = self.way_up(x) if self.transposed else self.way_down(x)
-        fine = kmap.fine.lattice
-        rulebook = fine.rulebook(kmap.readers, kmap.taps, self.forecast)
-        features = x._features.convolved(kernel, self.box, bias, rulebook, self.transposed)
-        if (
-            kmap.readers is fine
-            and fine.has_duplicates
-            and not self.transposed
-            and not fine.serves_every_row(kmap.taps)
-        ):
-            features = Features(engine.Groups(fine.first_rows(), fine.rows).spread(features.read()))
-        out = x._with(features)
-        out.coords, out.stride, out._range = level.coords, stride, level.range
+        fine, readers, taps = kmap.fine.lattice, kmap.readers, kmap.taps
+        rulebook = fine.rulebook(readers, taps, self.forecast)
+        out = x._with(x._features.convolved(kernel, self.box, bias, rulebook, self.transposed))
+        if readers is not fine or self.transposed:
+            out.coords, out.stride, out._range = level.coords, stride, level.range
+        elif fine.has_duplicates and not fine.serves_every_row(taps):
+            out._features = Features(engine.Groups(fine.first_rows(), fine.rows).spread(out._features.read()))
         return out
 
     def way_down(self, x: SparseTensor) -> tuple[Axes, Level, KernelMap]:
         """The output's stride and level, and the map that leads there."""
-        key = x.stride, *self.sizes
+        key = x.stride, self.sizes
         kmap: KernelMap | None = x.kmaps.get(key)
-        stride = x.stride if self.stride == ONES else tuple(map(operator.mul, x.stride, self.stride))
+        stride = tuple(map(operator.mul, x.stride, self.stride)) if self.is_strided else x.stride
         if kmap is None or not kmap.fine.describes(x) or not self.may_reuse(kmap):
             kmap = x.kmaps[key] = self.new_map(x, level_of(x))
             x.kmaps[stride] = kmap.coarse
@@ -124,14 +120,14 @@ class Convolution:
 
     def new_map(self, x: SparseTensor, fine: Level) -> KernelMap:
         taps = _taps(self.size, x.stride)
-        if self.stride == ONES:
+        if not self.is_strided:
             return KernelMap(fine, fine, fine.lattice, taps)
         if self.size == ONES:  # a shortcut, which must have the rows of the branch that it is added to
             for key, known in x.kmaps.items():
                 if (
                     isinstance(known, KernelMap)
                     and known.fine is fine
-                    and key[2] == self.stride
+                    and key[1][1] == self.stride
                     and self.may_reuse(known)
                 ):
                     return known._replace(taps=taps)
@@ -140,7 +136,7 @@ class Convolution:
 
     def way_up(self, x: SparseTensor) -> tuple[Axes, Level, KernelMap]:
         stride = self.finer_stride(x)
-        kmap: KernelMap | None = x.kmaps.get((stride, *self.sizes))
+        kmap: KernelMap | None = x.kmaps.get((stride, self.sizes))
         if kmap is None:
             raise ValueError(
                 f"a transposed layer needs an earlier layer from stride {stride} with its kernel_size {self.size}, "

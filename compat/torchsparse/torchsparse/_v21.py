@@ -95,7 +95,7 @@ class Convolution21(Convolution):
     def taps(self) -> Taps:
         is_hashmap, to_parents = self.modes()
         centred = _taps(self.size, ONES)
-        if self.stride == ONES:
+        if not self.is_strided:
             if any(p for k, p in zip(self.size, self.padding, strict=True) if k % 2 == 0):
                 raise NotImplementedError("padding is not supported with an even kernel_size and stride 1")
             if is_hashmap:
@@ -112,7 +112,7 @@ class Convolution21(Convolution):
 
     def new_map(self, x: SparseTensor, fine: Level) -> KernelMap:
         taps, lattice = self.taps(), fine.lattice
-        if self.stride == ONES:
+        if not self.is_strided:
             return KernelMap(fine, fine, lattice, taps)
         last = [size - 1 for size in fine.range[1:]] if fine.range else lattice.highest
         sizes = zip(last, self.size, self.stride, self.padding, strict=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import runpy
 
 import pytest
 import torch
@@ -204,3 +205,11 @@ def test_2_1_modes_and_generation(device, interface_2_1):
     assert_same_with_gradients(y.F, convolved(doubled, x.F, sites_of(y), offsets([2] * 3), grow.kernel), x.F)
     total = torchsparse.generative_add(x, SparseTensor(x.F[1:], x.C[1:], 2))
     torch.testing.assert_close(total.F, x.F * x.F.new_tensor([[1], [2], [2]]))
+
+
+def test_the_switch_is_read_from_the_environment(monkeypatch):
+    monkeypatch.setenv("TORCHSPARSE_INTERFACE", "2.1")
+    assert runpy.run_path(_interface.__file__)["IS_2_1"]
+    monkeypatch.setenv("TORCHSPARSE_INTERFACE", "3")
+    with pytest.raises(ImportError, match="TORCHSPARSE_INTERFACE"):
+        runpy.run_path(_interface.__file__)

@@ -53,7 +53,7 @@ def conv3d(
     of_2_1 = "padding", "dilation", "config", "transposed", "generative", "training"
     options = _arguments(of_2_1 if _interface.IS_2_1 else ("dilation", "transposed"), args, kwargs)
     options.pop("training", None)
-    return _convolution(kernel_size, stride, options)(input, weight, bias)
+    return _convolution(kernel_size, stride, options).run(input, weight, bias)
 
 
 def relu(input: SparseTensor, inplace: bool = True) -> SparseTensor:

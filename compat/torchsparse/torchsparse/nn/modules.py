@@ -83,7 +83,8 @@ class Conv3d(nn.Module):
         return sizes + ", bias=True" * (self.bias is not None) + ", transposed=True" * self.transposed
 
     def forward(self, input: SparseTensor) -> SparseTensor:
-        return self._convolution(input, *engine.kernel_and_bias(self))
+        kernel, bias = engine.kernel_and_bias(self)
+        return self._convolution.run(input, kernel, bias)
 
 
 class BatchNorm(nn.BatchNorm1d):

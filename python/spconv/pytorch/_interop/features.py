@@ -23,6 +23,7 @@ from spconv.pytorch._interop.taps import Axes
 from spconv.pytorch._layers.norm import epilogue_of
 from spconv.pytorch._ops.backend import current
 from spconv.pytorch._ops.operations import Epilogue, Normalize
+from spconv.pytorch._torch_compat import buffers_of, parameters_of
 
 _FOLLOWED = "_was_followed"  # set on a norm once a sum or a ReLU has joined it
 _RECTIFIED = "_was_rectified"  # True on a norm once a ReLU has followed it, and False for good once that was not all
@@ -110,7 +111,7 @@ class Features:
         self, kernel: Tensor, sizes: Axes, bias: Tensor | None, rulebook: _C.Rulebook, inverse: bool = False
     ) -> Features:
         """`kernel` is [taps, in, out], and its taps fill a box of `sizes` with the first axis fastest."""
-        features = self.read()
+        features = self._tensor if self._waiting is None else self.read()
         if bias is None and not self._is_held:
             waiting = _C.Waiting.of(features, kernel, sizes, rulebook, inverse, constants.SPCONV_ALLOW_TF32)
             if waiting is not None:
@@ -129,17 +130,24 @@ class Features:
 
     def normalized(self, norm: nn.BatchNorm1d) -> Features | None:
         """What `BatchNorm1d.forward` gives, or None in the odd cases that are left to PyTorch."""
-        if self._waiting is not None and (e := epilogue_of(norm, False, None, 0)) is not None:
-            # A norm that nothing follows may end the network, and be changed before the result is read.
-            copies = _FOLLOWED not in norm.__dict__
-            waiting = self._waiting.with_norm(e.scale, e.shift, e.mean, e.variance, e.epsilon, copies)
+        state, parameters, buffers = norm.__dict__, parameters_of(norm), buffers_of(norm)
+        # Wrappers such as DataParallel turn parameters into attributes.
+        if self._waiting is not None and not state["training"] and "weight" in parameters and "bias" in parameters:
+            waiting = self._waiting.with_norm(
+                parameters["weight"],
+                parameters["bias"],
+                buffers.get("running_mean"),
+                buffers.get("running_var"),
+                state["eps"],
+                _FOLLOWED not in state,  # it may end the network, and be changed before the result is read
+            )
             if waiting is not None:
                 return Features(None, False, waiting, norm)
         features = self.read()
         epilogue = epilogue_of(norm, False, None, features.shape[0]) if features.dim() == 2 else None
         if epilogue is None:
             return None
-        if norm.__dict__.get(_RECTIFIED) and epilogue.use_batch_statistics and not self._is_held and _may_guess():
+        if state.get(_RECTIFIED) and epilogue.use_batch_statistics and not self._is_held and _may_guess():
             self._is_lent = True
             return Features(None, False, _Rectified(features, norm, epilogue))
         return Features(current().run(Normalize(features, epilogue)), False, None, norm)
