@@ -18,7 +18,7 @@ from spconv.pytorch import (
     utils,
 )
 from spconv.pytorch._deploy.capture import capture
-from spconv.pytorch._deploy.export import export
+from spconv.pytorch._deploy.export import export, export_onnx
 from spconv.pytorch._deploy.load import load
 from spconv.pytorch._fuse import fuse
 from spconv.pytorch._layers.checkpoint import convert_state_dict
@@ -163,6 +163,7 @@ __all__ = [
     "convert_state_dict",
     "core",
     "export",
+    "export_onnx",
     "functional",
     "fuse",
     "hash",

@@ -23,6 +23,6 @@ def fold(graph: Graph) -> None:
                 added = {name: value for name, value in vars(later).items() if value is not None and value is not False}
                 joined = replace(earlier, residual=residual[0]) if residual else replace(earlier, **added)
                 node.step = replace(source.step, epilogue=joined) if isinstance(source.step, Convolution) else joined
-                node.inputs = source.inputs
+                node.inputs, node.place = source.inputs, source.place
                 break
     graph.drop_unused()

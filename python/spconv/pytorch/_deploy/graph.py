@@ -33,7 +33,6 @@ class Opaque:
     """Any other call. Nothing is known of it but what it read and where its results are."""
 
     what: str
-    place: str = ""  # begins an error about it
 
 
 @dataclass(eq=False)
@@ -188,6 +187,7 @@ class Node:
     sites: SiteSet | None  # None if it is dense
     dtype: torch.dtype
     shape: tuple[int, ...]
+    place: str = ""  # begins an error about it
 
     @property
     def epilogue(self) -> Epilogue | None:

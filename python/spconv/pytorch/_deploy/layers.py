@@ -77,7 +77,7 @@ class SumChannels(nn.Module):
         self.channels = channels
 
     def forward(self, features: Tensor) -> Tensor:
-        return features.unflatten(1, (self.channels, features.shape[1] // self.channels)).sum(2)
+        return features.reshape(len(features), self.channels, features.shape[1] // self.channels).sum(2)
 
 
 class ChannelsLast(SparseModule):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spconv.pytorch._deploy import graph, reader
+from spconv.pytorch._deploy import graph, onnx_reader, reader
 from spconv.pytorch._deploy.assembly import at, sites_of
 from spconv.pytorch._deploy.graph import Graph, Node
 from spconv.pytorch._deploy.layers import Layers
@@ -122,10 +122,16 @@ def _nested(named: dict[str, Tensor | SparseConvTensor], depth: int) -> Any:
     return list(items.values()) if list(items) == [str(i) for i in range(len(items))] else items
 
 
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
 def read_graph(path: Path) -> Graph:
     path.open("rb").close()  # for Python's own errors, which name the file
     with at(path):
-        return reader.read(path)
+        network = onnx_reader.read(path) if is_onnx(path) else reader.read(path)
+    network.drop_unused()
+    return network
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Loaded:
@@ -135,10 +141,12 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Lo
     as the file knows: tuples become lists, numbers and strings are left out, and features [rows, channels] come as a
     sparse tensor. Its `capacities` are the file's, in the form that `capture` and `export` take.
 
+    A file whose name ends in `.onnx` is read as NVIDIA's dialect for sparse networks. The module then takes an fp16
+    `SparseConvTensor` of one sample, and returns its one output or a list. int8 ranges are left out, with a warning.
+
     Raises:
         ValueError: if the file is damaged, or of a later version.
     """
     network = read_graph(Path(path))
-    network.drop_unused()
     with torch.inference_mode(False):
         return Loaded(network).to(device).eval()

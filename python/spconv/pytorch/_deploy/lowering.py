@@ -52,7 +52,7 @@ class Lowering:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._held: dict[StorageWeakRef, Node] = {}
-        self._reshapes: dict[StorageWeakRef, graph.Opaque] = {}  # of sparse values: the last of each
+        self._reshapes: dict[StorageWeakRef, tuple[str, str]] = {}  # the last of each sparse value, and its place
 
     def add_input(self, step: graph.Input, features: Tensor, sites: SiteSet) -> None:
         self._add(graph.Opaque("a second Voxelize") if self._nodes else step, [], features, sites)
@@ -89,18 +89,18 @@ class Lowering:
         nodes = {name: self._output(*output) for name, output in outputs.items()}
         return Graph(self._nodes, nodes)
 
-    def _add(self, step: Step, inputs: list[Node], result: Tensor, sites: SiteSet | None) -> Node:
-        node = self._held[storage_of(result)] = self._append(step, inputs, result, sites)
+    def _add(self, step: Step, inputs: list[Node], result: Tensor, sites: SiteSet | None, place: str = "") -> Node:
+        node = self._held[storage_of(result)] = self._append(step, inputs, result, sites, place)
         return node
 
-    def _append(self, step: Step, inputs: list[Node], result: Tensor, sites: SiteSet | None) -> Node:
+    def _append(self, step: Step, inputs: list[Node], result: Tensor, sites: SiteSet | None, place: str = "") -> Node:
         shape = step.shape if isinstance(step, graph.DenseStep) else result.shape
-        self._nodes.append(Node(step, inputs, sites, result.dtype, tuple(shape)))
+        self._nodes.append(Node(step, inputs, sites, result.dtype, tuple(shape), place))
         return self._nodes[-1]
 
     def _add_opaque(self, what: str, arguments: Any, results: Iterable[Tensor], place: str = "") -> list[Node]:
         inputs = self._nodes_in(arguments)
-        return [self._add(graph.Opaque(what, place), inputs, result, None) for result in results]
+        return [self._add(graph.Opaque(what), inputs, result, None, place) for result in results]
 
     def _nodes_in(self, arguments: Any) -> list[Node]:
         return [node for tensor in tensors_in(arguments) if (node := self._held.get(storage_of(tensor))) is not None]
@@ -124,7 +124,9 @@ class Lowering:
             self._held[storage_of(results[0])] = lowered
             return
         step, inputs = lowered
-        self._add(step, inputs, results[0], None if isinstance(step, graph.DenseStep) else sites or inputs[0].sites)
+        self._add(
+            step, inputs, results[0], None if isinstance(step, graph.DenseStep) else sites or inputs[0].sites, place()
+        )
         self._add_opaque("a norm's statistics", arguments, [t for t in results[1:] if storage_of(t) not in self._held])
 
     def _output(self, values: Tensor, sites: SiteSet | None) -> Node:
@@ -138,7 +140,8 @@ class Lowering:
         if sites is not node.sites:
             return self._append(graph.Opaque(_MOVED), [node], values, None)
         if node.sites is not None and values.shape != node.shape:
-            return self._append(self._reshapes[storage_of(values)], [node], values, None)
+            what, place = self._reshapes[storage_of(values)]
+            return self._append(graph.Opaque(what), [node], values, None, place)
         return node
 
     def _sparse(self, tensor: Tensor, taker: Any, sites: SiteSet | None = None) -> Node:
@@ -253,7 +256,7 @@ class Lowering:
         if call.name in _TRANSPOSES or not result.is_contiguous():
             raise _Unknown(call.operator)
         if result.shape != node.shape:
-            self._reshapes[storage_of(result)] = graph.Opaque(str(call.operator), place())
+            self._reshapes[storage_of(result)] = str(call.operator), place()
         return node
 
     def _sum(self, operator: Any, a: Any, b: Any, result: Tensor) -> _Lowered:

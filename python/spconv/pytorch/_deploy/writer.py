@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Iterator
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,7 +39,7 @@ def check(graph: Graph) -> None:
         step = node.step
         if isinstance(step, Opaque):
             raise ValueError(
-                f"{step.place}{step.what} cannot be exported. A file holds sparse convolutions, linear layers, pools, "
+                f"{node.place}{step.what} cannot be exported. A file holds sparse convolutions, linear layers, pools, "
                 "unpooling, JoinLevels, batch and layer norm, the usual activations, addition, concatenation and sums "
                 "of channels, and a final dense() that may be permuted: docs/cpp.md has the list"
             )
@@ -147,7 +145,7 @@ def capacities_in(network: dict[str, Any]) -> dict[str, int]:
     return {part["name"]: part["capacity"] for part in parts if "capacity" in part}
 
 
-def write(path: Path, network: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def serialize(network: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
     """In the lowest version that has every step, so that as many releases as possible read it."""
     has_old_steps = all(step["op"] in VERSION_1_STEPS for step in network["steps"])
     version = 1 if has_old_steps and "voxels_per_cloud" not in network.get("voxelizer", {}) else 2
@@ -161,7 +159,4 @@ def write(path: Path, network: dict[str, Any], tensors: dict[str, Tensor]) -> No
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.dumps(json.loads(data[8:end]), separators=(",", ":"), sort_keys=True).encode()
     header += b" " * (-len(header) % 8)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # so that a failure leaves the old file whole
-        draft = Path(folder, path.name)
-        draft.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
-        draft.replace(path)
+    return len(header).to_bytes(8, "little") + header + data[end:]

@@ -46,7 +46,10 @@ _REASON = (
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _sizes_may_depend_on_data() -> bool:
     if torch.onnx.is_in_onnx_export():
-        raise RuntimeError("sparse layers cannot be exported to ONNX, which has no such operators. Use torch.export")
+        raise RuntimeError(
+            "sparse layers cannot be exported to ONNX, which has no such operators. Use torch.export, or "
+            "spconv.pytorch.export_onnx for NVIDIA's dialect"
+        )
     return sizes_may_depend_on_data()
 
 
