@@ -46,7 +46,9 @@ def members(kind: type) -> Iterator[tuple[str, Any]]:
 def signature(name: str, value: Any) -> str:
     if isinstance(value, (property, enum.EnumMeta)) or (inspect.isclass(value) and issubclass(value, Exception)):
         return name
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"]
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"
+    ]
     return name + re.sub(r"<([\w.]+): \d+>", r"\1", str(inspect.Signature(parameters)))
 
 

@@ -9,6 +9,8 @@ from typing import overload
 import torch
 from torch import Tensor
 
+from spconv.pytorch._ops.operations import Convolve
+
 has_cuda: bool
 
 SUBMANIFOLD: int
@@ -146,7 +148,13 @@ def count_of(sites: Sites) -> Tensor:
 def set_sites_stream(stream: int) -> None:
     """Lets this thread's layers be captured, with the work that depends on sites alone on this stream. 0 ends that."""
 
-def conv(
+def conv(operation: Convolve) -> Tensor:
+    """Without its epilogue. Follows autocast, and PyTorch's own TF32 switch."""
+
+def conv_norm(operation: Convolve) -> Tensor:
+    """With its epilogue; in one kernel when no batch statistics and no gradient are needed."""
+
+def conv_on(
     features: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -157,35 +165,9 @@ def conv(
     weight_is_transposed: bool,
     groups: int = 1,
 ) -> Tensor:
-    """Follows autocast, and PyTorch's own TF32 switch.
+    """As `conv`, on a rulebook that has no route.
 
     The weight's shape is [out, *kernel, in / groups]. If it is transposed, its memory is [in, *kernel, out / groups].
-    """
-
-def conv_norm(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    rulebook: Rulebook,
-    inverse: bool,
-    gather_scatter: bool,
-    allow_tf32: bool,
-    weight_is_transposed: bool,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches_tracked: Tensor | None,
-    use_batch_statistics: bool,
-    momentum: float,
-    epsilon: float,
-    relu: bool,
-    residual: Tensor | None,
-    groups: int = 1,
-) -> Tensor:
-    """relu(batch_norm(conv) + residual); in one kernel when no batch statistics and no gradient are needed.
-
-    Without statistics of either kind there is no norm.
     """
 
 def set_device_to_itself(value: bool) -> bool:

@@ -6,6 +6,7 @@
 #include "batch_norm.h"
 #include "context.h"
 #include "convolution.h"
+#include "declared.h"
 #include "dense.h"
 #include "interop.h"
 #include "norm_kernels.h"
@@ -134,7 +135,7 @@ void define_capacities(py::module_& module) {
 void define_convolution(py::module_& module) {
   using py::literals::operator""_a;
   module.def(
-      "conv",
+      "conv_on",
       [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
          bool gather_scatter, bool allow_tf32, bool weight_is_transposed, int groups) {
         return conv({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed, groups}, features,
@@ -142,21 +143,6 @@ void define_convolution(py::module_& module) {
       },
       "features"_a, "weight"_a, "bias"_a, "rulebook"_a, "inverse"_a, "gather_scatter"_a, "allow_tf32"_a,
       "weight_is_transposed"_a, "groups"_a = 1, WithoutGil());
-  module.def(
-      "conv_norm",
-      [](const at::Tensor& features, const at::Tensor& weight, Optional bias, RulebookPointer rulebook, bool inverse,
-         bool gather_scatter, bool allow_tf32, bool weight_is_transposed, Optional scale, Optional shift, Optional mean,
-         Optional variance, Optional tracked, bool use_batch_statistics, double momentum, double epsilon, bool relu,
-         Optional residual, int groups) {
-        return conv_norm({std::move(rulebook), inverse, gather_scatter, allow_tf32, weight_is_transposed, groups},
-                         features, weight, or_undefined(bias),
-                         {or_undefined(scale), or_undefined(shift), or_undefined(mean), or_undefined(variance),
-                          or_undefined(tracked), use_batch_statistics, momentum, epsilon, relu},
-                         or_undefined(residual));
-      },
-      "features"_a, "weight"_a, "bias"_a, "rulebook"_a, "inverse"_a, "gather_scatter"_a, "allow_tf32"_a,
-      "weight_is_transposed"_a, "scale"_a, "shift"_a, "running_mean"_a, "running_var"_a, "batches_tracked"_a,
-      "use_batch_statistics"_a, "momentum"_a, "epsilon"_a, "relu"_a, "residual"_a, "groups"_a = 1, WithoutGil());
   module.def("set_device_to_itself", &set_device_to_itself);
   module.def(
       "batch_norm",
@@ -251,6 +237,7 @@ PYBIND11_MODULE(_C, module) {
   define_convolution(module);
   define_pooling_and_dense(module);
   define_voxelizer(module);
+  define_declared(module.ptr());
   define_watchers(module.ptr());
   define_toolbox(module);
 }

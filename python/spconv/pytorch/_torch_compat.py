@@ -155,6 +155,9 @@ def version_of(tensor: Tensor) -> int:
 # Modules. The dicts are the module's own, and reading them is quicker than its attribute lookup.
 
 
+PARAMETERS, BUFFERS = "_parameters", "_buffers"  # in `vars(module)`, for code that cannot afford a call
+
+
 def children_of(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, with None and with repeats."""
     return module._modules

@@ -108,7 +108,8 @@ class SparseConvolution(WindowedLayer):
                 f"in_channels {in_channels} and out_channels {out_channels} must be positive multiples of "
                 f"groups {groups}"
             )
-        check_channels(in_channels, out_channels)
+        if groups > 1 or max(expand_nd(ndim, kernel_size), default=1) > 1:  # a matrix product has no such limit
+            check_channels(in_channels, out_channels)
         super().__init__(
             ndim,
             kernel_size,

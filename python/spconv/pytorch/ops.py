@@ -116,7 +116,7 @@ def indice_conv(
     check_channels(0, *filters.shape[:1], *filters.shape[-1:])
     features, rulebook = rulebook_of(features, indice_pairs, indice_pair_num, int(num_activate_out), inverse, subm)
     gather = algo is ConvAlgo.GatherScatter
-    out = _C.conv(features, filters, bias, rulebook, False, gather, constants.SPCONV_ALLOW_TF32, False)
+    out = _C.conv_on(features, filters, bias, rulebook, False, gather, constants.SPCONV_ALLOW_TF32, False)
     return activate(out, act_type, act_alpha)
 
 

@@ -237,4 +237,4 @@ def test_the_native_call_checks_its_groups(groups, cause, device):
     x = sparse(random_sites(60, device=device), 8)
     rulebook, _ = x._sites()[1].rulebook(window_of(3, 3, subm=True))
     with pytest.raises(ValueError, match=cause):
-        _C.conv(x.features, torch.ones(6, 27, 2, device=device), None, rulebook, False, False, False, False, groups)
+        _C.conv_on(x.features, torch.ones(6, 27, 2, device=device), None, rulebook, False, False, False, False, groups)

@@ -134,3 +134,8 @@ def test_a_limit_is_named_before_anything_is_allocated(case):
     call, limit = TOO_LARGE[case]
     with pytest.raises(ValueError, match=limit):
         call()
+
+
+def test_a_matrix_product_has_no_limit_on_its_channels():
+    layer, x = sp.SubMConv3d(4, 40_000, 1, bias=False), sparse(random_sites(3))
+    torch.testing.assert_close(layer(x).features, x.features @ layer.weight.view(4, -1))

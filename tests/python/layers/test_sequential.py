@@ -10,7 +10,8 @@ from torch.nn.utils import parametrizations
 
 import spconv.pytorch as sp
 from cases import CONVS, LAYERS, assert_same, assert_same_bits, log_calls, outcome, random_sites, rounding, sparse
-from spconv._native import _C
+from spconv.pytorch._ops.backend import EAGER
+from spconv.pytorch._ops.operations import Convolve, Epilogue
 from spconv.pytorch._sparse.window import window_of
 
 
@@ -252,13 +253,13 @@ def test_a_pointwise_layer_and_its_norm_in_16_bit_inference(channels, device, na
 
 def test_a_weight_stored_transposed_has_the_same_gradients(device):
     x = sparse(random_sites(device=device), 5, torch.float64)
-    rulebook, _ = x._sites()[1].rulebook(window_of(3, 3, 2, 1))
+    route = EAGER.route(None, x._sites()[1], window_of(3, 3, 2, 1), None)
     features = x.features.detach().requires_grad_()
     weight = torch.randn(7, 27, 5, dtype=torch.float64, device=device, requires_grad=True)
     results = []
     for transposed in False, True:
         stored = weight.permute(2, 1, 0).reshape(weight.shape) if transposed else weight
-        norm = None, None, None, None, None, True, 0.0, 1e-5, True
-        y = _C.conv_norm(features, stored, None, rulebook, False, False, False, transposed, *norm, None)
+        epilogue = Epilogue(relu=True, epsilon=1e-5, use_batch_statistics=True)
+        y = Convolve(features, stored, None, route, False, False, False, transposed, 1, epilogue).eager()
         results.append([y, *torch.autograd.grad(y.square().sum(), [features, weight])])
     torch.testing.assert_close(*results)

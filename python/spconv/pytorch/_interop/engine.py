@@ -37,7 +37,7 @@ def convolve(
 ) -> Tensor:
     """`kernel` is [taps, in / groups, out], and its taps fill a box of `sizes` with the first axis fastest."""
     weight = _C.weight_from_kernel(kernel, sizes)
-    return _C.conv(features, weight, bias, rulebook, inverse, False, constants.SPCONV_ALLOW_TF32, False, groups)
+    return _C.conv_on(features, weight, bias, rulebook, inverse, False, constants.SPCONV_ALLOW_TF32, False, groups)
 
 
 def kernel_and_bias(layer: nn.Module) -> tuple[Any, Any]:

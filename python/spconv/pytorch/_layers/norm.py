@@ -8,14 +8,15 @@ from torch.compiler import is_dynamo_compiling
 
 from spconv.pytorch._ops.backend import current
 from spconv.pytorch._ops.operations import Epilogue, Normalize
-from spconv.pytorch._torch_compat import buffers_of, parameters_of
+from spconv.pytorch._torch_compat import BUFFERS, PARAMETERS
 
 
 def epilogue_of(norm: nn.BatchNorm1d | None, relu: bool, residual: Tensor | None, rows: int) -> Epilogue | None:
     """With what `norm.forward` would ask of batch_norm; or None in the odd cases, which are left to PyTorch."""
     if norm is None:
         return Epilogue(relu, residual)
-    parameters, buffers, state = parameters_of(norm), buffers_of(norm), norm.__dict__
+    state = norm.__dict__
+    parameters, buffers = state[PARAMETERS], state[BUFFERS]
     try:
         scale, shift = parameters["weight"], parameters["bias"]
         mean, variance, count = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]

@@ -105,40 +105,7 @@ class Convolve(Operation):
         return self.route.input if self.inverse else self.route.output
 
     def eager(self) -> Tensor:
-        e = self.epilogue
-        if e is None:
-            return _C.conv(
-                self.features,
-                self.weight,
-                self.bias,
-                self.route.rulebook,
-                self.inverse,
-                self.gather_scatter,
-                self.allow_tf32,
-                self.weight_is_transposed,
-                self.groups,
-            )
-        return _C.conv_norm(
-            self.features,
-            self.weight,
-            self.bias,
-            self.route.rulebook,
-            self.inverse,
-            self.gather_scatter,
-            self.allow_tf32,
-            self.weight_is_transposed,
-            e.scale,
-            e.shift,
-            e.mean,
-            e.variance,
-            e.batches_tracked,
-            e.use_batch_statistics,
-            e.momentum,
-            e.epsilon,
-            e.relu,
-            e.residual,
-            self.groups,
-        )
+        return _C.conv(self) if self.epilogue is None else _C.conv_norm(self)
 
     def symbolic(self) -> Tensor:
         route: Any = self.route

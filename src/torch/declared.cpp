@@ -1,0 +1,80 @@
+// Every layer comes through here, so these do without pybind11's dispatch, which costs a tenth of a layer's host time.
+#include "declared.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "convolution.h"
+
+namespace spconv::pytorch {
+
+namespace {
+namespace py = pybind11;
+
+// Interned once for each place that it is used in.
+#define SPCONV_FIELD(owner, name)                                   \
+  [&] {                                                             \
+    static PyObject* const key = PyUnicode_InternFromString(#name); \
+    return py::getattr(owner, key);                                 \
+  }()
+
+at::Tensor tensor(const py::object& value, const char* name) {
+  TORCH_CHECK_TYPE(THPVariable_Check(value.ptr()), name, " must be a tensor, not ", Py_TYPE(value.ptr())->tp_name);
+  return THPVariable_Unpack(value.ptr());
+}
+
+at::Tensor optional(const py::object& value, const char* name) {
+  return value.is_none() ? at::Tensor() : tensor(value, name);
+}
+
+bool flag(const py::object& value) { return py::bool_(value); }
+
+template <bool kHasEpilogue>
+at::Tensor run(py::handle operation) {
+  const Layer layer{SPCONV_FIELD(SPCONV_FIELD(operation, route), rulebook).template cast<std::shared_ptr<Rulebook>>(),
+                    flag(SPCONV_FIELD(operation, inverse)),
+                    flag(SPCONV_FIELD(operation, gather_scatter)),
+                    flag(SPCONV_FIELD(operation, allow_tf32)),
+                    flag(SPCONV_FIELD(operation, weight_is_transposed)),
+                    SPCONV_FIELD(operation, groups).template cast<int>()};
+  const at::Tensor features = tensor(SPCONV_FIELD(operation, features), "features");
+  const at::Tensor weight = tensor(SPCONV_FIELD(operation, weight), "the weight");
+  const at::Tensor bias = optional(SPCONV_FIELD(operation, bias), "the bias");
+  if constexpr (kHasEpilogue) {
+    const py::object e = SPCONV_FIELD(operation, epilogue);
+    const Norm norm{optional(SPCONV_FIELD(e, scale), "the norm's weight"),
+                    optional(SPCONV_FIELD(e, shift), "the norm's bias"),
+                    optional(SPCONV_FIELD(e, mean), "the norm's running_mean"),
+                    optional(SPCONV_FIELD(e, variance), "the norm's running_var"),
+                    optional(SPCONV_FIELD(e, batches_tracked), "the norm's num_batches_tracked"),
+                    flag(SPCONV_FIELD(e, use_batch_statistics)),
+                    py::float_(SPCONV_FIELD(e, momentum)),
+                    py::float_(SPCONV_FIELD(e, epsilon)),
+                    flag(SPCONV_FIELD(e, relu))};
+    const at::Tensor residual = optional(SPCONV_FIELD(e, residual), "the residual");
+    const py::gil_scoped_release release;
+    return conv_norm(layer, features, weight, bias, norm, residual);
+  } else {
+    const py::gil_scoped_release release;
+    return conv(layer, features, weight, bias);
+  }
+}
+
+template <bool kHasEpilogue>
+PyObject* enter(PyObject* /*module*/, PyObject* operation) {
+  try {
+    return THPVariable_Wrap(run<kHasEpilogue>(operation));
+  } catch (...) {  // raised again inside pybind11, so that it becomes the same Python error as anywhere else
+    const py::cpp_function raise([error = std::current_exception()] { std::rethrow_exception(error); });
+    return PyObject_CallNoArgs(raise.ptr());
+  }
+}
+
+PyMethodDef functions[] = {{"conv", enter<false>, METH_O, nullptr}, {"conv_norm", enter<true>, METH_O, nullptr}, {}};
+}  // namespace
+
+void define_declared(PyObject* module) {
+  if (PyModule_AddFunctions(module, functions) != 0) throw py::error_already_set();
+}
+
+}  // namespace spconv::pytorch
