@@ -261,7 +261,7 @@ class Reader {
 
   ValueSpec unpooled(const Field& field, Step& step, const ValueSpec& x) const {
     step.inverse = true;
-    const ValueSpec y = sparse(field, sites_reached(field, step, x), x.channels());
+    ValueSpec y = sparse(field, sites_reached(field, step, x), x.channels());
     if (step.op == Op::kMaxUnpool) require_like(y, result_.values[step.inputs[1]], field["inputs"]);
     return y;
   }

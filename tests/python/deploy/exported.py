@@ -89,7 +89,10 @@ class Later(nn.Module):
             nn.init.uniform_(parameter, 0.5, 1.5)
 
     def forward(self, points):
-        wide = self.first(self.voxelize(points))
+        voxels = self.voxelize(points)
+        # Rounding could change a window's winner, so max unpooling gets features that nothing has rounded.
+        peaks = self.pool(voxels.replace_feature(torch.cat([voxels.features] * 2, 1)))
+        wide = self.first(voxels)
         rows, channels = wide.features.shape
         fine = wide.replace_feature(wide.features.view(rows, channels // 2, 2).sum(2))
         middle = self.down(fine)
@@ -98,7 +101,7 @@ class Later(nn.Module):
         array = coarse.dense()
         return {
             "wide": wide.replace_feature(nn.functional.layer_norm(wide.features, [channels], eps=0.1).sigmoid()),
-            "back": [self.spread(middle), self.unpool(coarse)],
+            "back": [self.spread(middle), self.unpool(peaks.replace_feature(peaks.features.sigmoid()))],
             "joined": joined,
             "flat": self.flat(joined).dense().transpose(2, 3),
             "map": array.permute(0, 1, 4, 2, 3).reshape(len(array), -1, *array.shape[2:4]),

@@ -66,6 +66,13 @@ def test_join_levels_sums_each_row_into_its_cell(shapes, scales, rows, device):
         torch.testing.assert_close(*(torch.autograd.grad(y, leaves, weights) for y in (joined.features, expected)))
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+def test_join_levels_runs_between_a_compilers_graphs(device):
+    torch.compiler.reset()
+    join, levels = sp.JoinLevels([1, 2]), [level([4, 8, 8], 30, device), level([2, 4, 4], 9, device)]
+    assert_same_results(torch.compile(join, backend="eager")(levels), join(levels), share=0)
+
+
 def test_join_levels_names_what_does_not_fit():
     fine, coarse = level([4, 8, 8], 9, "cpu"), level([2, 4, 4], 9, "cpu")
     for scales, levels, words in [
@@ -81,6 +88,13 @@ def test_join_levels_names_what_does_not_fit():
             sp.JoinLevels(scales)(levels)
     with pytest.raises(TypeError, match="takes a list"):
         sp.JoinLevels([1])(fine)
+
+
+def test_joining_by_hand_is_told_of_join_levels():
+    pool = sp.SparseMaxPool3d(2)
+    model = after_voxelizer(Then(lambda x: torch.cat([x.features, pool(x).features])))
+    with pytest.raises(ValueError, match=r"aten.cat.default of several levels, which JoinLevels can replace"):
+        sp.capture(model, cloud(50, 0), **LIMITS)
 
 
 @pytest.mark.parametrize("make", [Later, lambda: after_voxelizer(models.DOPSUNet(4, (8, 16), unpool=True))])

@@ -205,6 +205,7 @@ def test_a_damaged_container_is_named(file):
         (lambda: write(file, network, tensors, version=3), "needs a later spconv"),
         (lambda: write(file, network, tensors, version=1), "sum_pool, which format version 1 does not have"),
         (lambda: write(file, "[" * 10**6, tensors), "not valid JSON"),
+        (lambda: write(file, " " * 10**7, tensors), "length of the structure is 10,000,000"),
         (lambda: write(file, network, {"a": torch.ones(2).double()}), "'a' is F64"),
         (lambda: save_file(tensors, file), "has no spconv_version"),
         (lambda: file.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1])), "checksum does not match"),
@@ -271,7 +272,7 @@ def test_cpp_refuses_what_load_refuses(file, tmp_path):
     network, tensors = contents(file)
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     at = {step["op"]: ("steps", i) for i, step in enumerate(network["steps"])}
-    join = next(i for i, rulebook in enumerate(network["rulebooks"]) if rulebook["kind"] == "join")
+    join, submanifold = map([rulebook["kind"] for rulebook in network["rulebooks"]].index, ("join", "submanifold"))
     for path, value in [
         (("voxelizer", "voxels_per_cloud"), 0),
         (("voxelizer", "name"), "join (stacked)"),
@@ -283,10 +284,10 @@ def test_cpp_refuses_what_load_refuses(file, tmp_path):
         ((*at["max_pool"], "rulebook"), join),
         ((*at["max_unpool"], "inputs", 1), 0),
         ((*at["max_unpool"], "inputs", 1), None),
-        ((*at["average_unpool"], "rulebook"), 0),
+        ((*at["average_unpool"], "rulebook"), submanifold),
         ((*at["global_pool"], "shape"), [7]),
         ((*at["sum_channels"], "channels"), 5),
-        ((*at["layer_norm"], "scale"), "1.weight"),
+        ((*at["layer_norm"], "scale"), network["steps"][at["convolution"][1]]["weight"]),
         ((*at["activation"], "function"), "tanh"),
         ((*at["permute"], "axes", 0), 7),
         ((*at["permute"], "view", 0), 1),

@@ -21,6 +21,7 @@ DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 KINDS = {"submanifold": SUBMANIFOLD, "regular": REGULAR, "transposed": TRANSPOSED}
 MAX_CHANNELS, MAX_BATCH_SIZE, MAX_BYTES = 2**15, 2**16, 2**40
 MAX_ENTRIES = 2**14  # of steps, rulebooks, outputs, or a step's inputs
+MAX_STRUCTURE = 2**23  # characters, which Python reads in seconds
 MAX_AXES, MAX_PERMUTED_AXES = 64, 8
 
 

@@ -22,9 +22,11 @@ from spconv.pytorch._deploy.format import (
     MAX_BATCH_SIZE,
     MAX_CHANNELS,
     MAX_ENTRIES,
+    MAX_STRUCTURE,
     VERSION,
     VERSION_1_STEPS,
     checksum,
+    require,
     stack_name,
 )
 from spconv.pytorch._deploy.graph import Graph, Node
@@ -33,7 +35,7 @@ from spconv.pytorch._sparse.checks import MAX_ROWS
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import SUBMANIFOLD, TRANSPOSED, Window, window_from_sizes
 
-_MAX_DIMS = 4
+_MAX_DIMS, _TENSORS_PER_STEP = 4, 6
 _REDUCTIONS = {name: name for name in ("max", "mean", "sum")}
 _FUNCTIONS = {name: name for name in ("gelu", "gelu_tanh", "silu", "leaky_relu", "sigmoid")}
 _Rulebook = TypeVar("_Rulebook", Route, graph.Join)
@@ -45,10 +47,12 @@ def read(path: Path) -> Graph:
         with safe_open(path, "pt") as file:
             metadata = Field(file.metadata() or {}, "the metadata")
             version = _known_version(metadata)
-            tensors = {name: _stored(file, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+            structure, names = metadata["network"].text(), file.keys()
+            require("the length of the structure", len(structure), 0, MAX_STRUCTURE)
+            require("the number of tensors", len(names), 0, _TENSORS_PER_STEP * MAX_ENTRIES)
+            tensors = {name: _stored(file, name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"this is not a safetensors file, or is truncated or damaged: {str(error)[:200]}") from None
-    structure = metadata["network"].text()
     if checksum(structure, tensors) != _decimal(metadata["crc32"]):
         raise ValueError("the file is damaged: its checksum does not match")
     return _Reader(version, tensors, Field.parse(structure, "network")).graph

@@ -87,6 +87,8 @@ class WatchOperators(TorchDispatchMode):
                 f"{recording.place()}{call.operator}, as in dropout during training, cannot be captured or exported. "
                 "Call eval() on the model"
             )
+        if call.name == "cat" and len(counters) > 1:
+            raise recording.refusal(f"{call.operator} of several levels, which JoinLevels can replace,")
         if _waits(call, recording.device) or len(counters) > 1:
             raise recording.refusal(str(call.operator))
         if counters and not rowwise.is_rowwise(call, lambda tensor: self._padding.sites_of(tensor) is not None):

@@ -15,6 +15,7 @@ from spconv.pytorch._deploy.format import (
     DTYPES,
     KINDS,
     MAX_ENTRIES,
+    MAX_STRUCTURE,
     VERSION_1_STEPS,
     check_limits,
     checksum,
@@ -151,6 +152,7 @@ def serialize(network: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
     version = 1 if has_old_steps and "voxels_per_cloud" not in network.get("voxelizer", {}) else 2
     # Not escaped: the reader refuses a lone surrogate in a name, and so does encoding it.
     structure = json.dumps(network, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
+    require("the length of the structure", len(structure), 0, MAX_STRUCTURE)
     data = save(
         tensors, {"spconv_version": str(version), "network": structure, "crc32": str(checksum(structure, tensors))}
     )
