@@ -2,7 +2,7 @@
 
 Programs call a convolution, a norm, `+` and a ReLU one by one, and the engine runs all four as one kernel. So without
 gradients a convolution waits, later steps join it, and it runs at the ReLU or when anything reads it. What it will read
-cannot change meanwhile: it has a copy of its weight, and it waits only on features that the program has never held.
+cannot change meanwhile: it has a copy of its weight, and of features that the program has held.
 
 With gradients nothing waits. But a norm that a ReLU followed the last time applies that too, which gives the same bits.
 """
@@ -112,10 +112,11 @@ class Features:
     ) -> Features:
         """`kernel` is [taps, in, out], and its taps fill a box of `sizes` with the first axis fastest."""
         features = self._tensor if self._waiting is None else self.read()
-        if bias is None and not self._is_held:
-            waiting = _C.Waiting.of(features, kernel, sizes, rulebook, inverse, constants.SPCONV_ALLOW_TF32)
+        if bias is None and not torch.is_grad_enabled():
+            source = features.clone() if self._is_held else features
+            waiting = _C.Waiting.of(source, kernel, sizes, rulebook, inverse, constants.SPCONV_ALLOW_TF32)
             if waiting is not None:
-                self._is_lent = True
+                self._is_lent = not self._is_held
                 return Features(None, False, waiting)
         return Features(engine.convolve(features, kernel, sizes, bias, rulebook, inverse))
 

@@ -205,7 +205,7 @@ class _Grid(Lattice):
             return super().parents(stride)
         parents = self.readers(taps, stride, forecast)
         if "lowest" in self.__dict__:
-            parents.lowest = tuple(low - low % size for low, size in zip(self.lowest, stride, strict=True))
+            parents.lowest = tuple(map(operator.sub, self.lowest, map(operator.mod, self.lowest, stride)))
         return parents
 
     def readers(self, taps: Taps, stride: Axes, forecast: Forecast | None = None) -> Lattice:
@@ -269,11 +269,11 @@ def _regular_window(taps: Taps, stride: Axes, origin: Axes, unit: Axes, shape: A
     """The window whose outputs are the multiples of `stride` that read this grid, and the origin of those outputs."""
     # Only how the corners lie among the multiples matters, so inputs of any extent share the answer.
     phases = tuple(map(operator.mod, origin, stride))
-    ends = tuple(size * cell % whole for size, cell, whole in zip(shape, unit, stride, strict=True))
+    ends = tuple(map(operator.mod, map(operator.mul, shape, unit), stride))
     found = _window_for_phases(taps, stride, unit, phases, ends)
     if found is None:
         return None
-    return found[0], tuple(low + shift for low, shift in zip(origin, found[1], strict=True))
+    return found[0], tuple(map(operator.add, origin, found[1]))
 
 
 @lru_cache(1024)
