@@ -1,5 +1,7 @@
 # make demo [SCAN=file]   run a detection backbone on a scan, or on a generated street
 # make test               GoogleTest, the C++ example against the installed package, and pytest
+# make quick              the Python tests that start no process and no compiler
+# make docs               the generated reference and figure
 # make lint               ruff, mypy, clang-format and clang-tidy
 # make test-stacks        the oldest and the newest Python, PyTorch and CUDA; needs micromamba
 
@@ -11,12 +13,13 @@ EXAMPLE := $(abspath $(SPCONV_BUILD_DIR))/example
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 JOBS := $(or $(MAX_JOBS),$(shell env -u OMP_NUM_THREADS nproc))
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(shell echo $$(($(JOBS) < 8 ? $(JOBS) : 8))) --dist worksteal
 
 # The PyTorch that is tested on GPUs, or the last that PyPI has for a CUDA 12 toolkit.
 NVCC := $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc,$(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc))
 TORCH ?= $(if $(findstring release 12,$(shell $(NVCC) --version 2>&1)),torch==2.10.*,torch==2.11.*)
 
-.PHONY: demo test lint build test-stacks test-older-stacks clean
+.PHONY: demo test quick docs lint build test-stacks test-older-stacks clean
 .NOTPARALLEL:
 
 demo: build
@@ -30,7 +33,14 @@ test: build
 	$(BIN)/cmake --install $(SPCONV_BUILD_DIR) --prefix $(EXAMPLE)/prefix
 	PATH=$(dir $(NVCC)):$$PATH $(BIN)/cmake -S examples/cpp -B $(EXAMPLE) -DCMAKE_PREFIX_PATH=$(EXAMPLE)/prefix
 	$(BIN)/cmake --build $(EXAMPLE)
-	SPCONV_EXAMPLE=$(EXAMPLE)/run_network $(BIN)/python -m pytest
+	SPCONV_EXAMPLE=$(EXAMPLE)/run_network $(PYTEST)
+
+quick: build
+	$(PYTEST) -m "not slow"
+
+docs: build
+	$(BIN)/python docs/reference.py
+	$(BIN)/python docs/figure.py
 
 # clang-tidy cannot parse current CUDA headers, so it reads the core as a build without CUDA compiles it.
 lint: $(VENV)/.requirements

@@ -11,10 +11,10 @@ from typing import Any
 
 MODULES = [
     "spconv.pytorch",
-    *(f"spconv.pytorch.{name}" for name in "core conv modules functional ops spatial tables hash utils".split()),  # noqa: SIM905
+    *(f"spconv.pytorch.{name}" for name in "core conv pool modules functional ops spatial tables hash utils".split()),  # noqa: SIM905
     *(f"spconv.{name}" for name in ("core", "models", "utils", "test_utils")),
     "spconv",
-    *(f"spconv.{name}" for name in ("conv", "functional", "ops")),
+    *(f"spconv.{name}" for name in ("conv", "pool", "functional", "ops")),
 ]
 HEAD = """# Reference
 
@@ -37,6 +37,7 @@ def members(kind: type) -> Iterator[tuple[str, Any]]:
         owner = next((base for base in kind.__mro__ if name in vars(base)), object)
         is_public = not name.startswith("_") or name == "__call__"
         is_inherited = owner is not kind and not owner.__name__.startswith("_")
+        is_inherited |= name.startswith("register_full_backward") and kind.__name__ != "SparseModule"
         if is_public and owner.__module__.startswith("spconv") and not is_inherited:
             member = getattr(kind, name)
             if (callable(member) or isinstance(member, property)) and member.__doc__:

@@ -21,7 +21,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from tqdm import tqdm
 
-import spconv.pytorch as spconv
+import spconv.pytorch as sp
 from checkpoints import is_finite, load_checkpoint, save_checkpoint
 from report import confusion, save_picture, scores
 from scans import CLASSES, UNLABELLED, Scan, SemanticKitti, Streets, splits
@@ -64,7 +64,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def segmenter(width: int) -> nn.Module:
     unet = MinkUNet(4, [width * n for n in (1, 1, 2, 4, 8)], [width * n for n in (8, 4, 3, 3)])
-    return spconv.SparseSequential(unet, spconv.SubMConv3d(unet.out_channels, len(CLASSES), 1))
+    return sp.SparseSequential(unet, sp.SubMConv3d(unet.out_channels, len(CLASSES), 1))
 
 
 def autocast(args: argparse.Namespace) -> torch.autocast:

@@ -78,6 +78,11 @@ class SparseConvolution(SharedKeys, conv.SparseConvolution):
 
 
 class _SparseConv(SparseConvolution):
+    """As in `spconv.pytorch`, from features [rows, in_channels] to [output rows, out_channels].
+
+    `weight` is [*kernel_size, in_channels / groups, out_channels]. `use_hash` changes nothing.
+    """
+
     _ndim: ClassVar[int]
     _subm: ClassVar[bool] = False
     _transposed: ClassVar[bool] = False
@@ -100,21 +105,28 @@ class _SparseConv(SparseConvolution):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        conv.check_output_padding(self, output_padding)
+        conv._check_output_padding(self, output_padding)
         shared = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
         kind = self._subm, output_padding, self._transposed, False
         super().__init__(self._ndim, *shared, *kind, indice_key, False, use_hash, algo, device=device, dtype=dtype)
 
 
 class _SubMConv(_SparseConv):
+    __doc__ = _SparseConv.__doc__
     _subm = True
 
 
 class _SparseConvTranspose(_SparseConv):
+    __doc__ = _SparseConv.__doc__
     _transposed = True
 
 
 class _SparseInverseConv(SparseConvolution):
+    """As in `spconv.pytorch`, from features [rows, in_channels] to [output rows, out_channels].
+
+    `weight` is [*kernel_size, in_channels / groups, out_channels]. `use_hash` changes nothing.
+    """
+
     _ndim: ClassVar[int]
 
     def __init__(
@@ -144,40 +156,60 @@ class _SparseInverseConv(SparseConvolution):
 
 
 class SubMConv2d(_SubMConv):
+    """A submanifold convolution on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SubMConv3d(_SubMConv):
+    """A submanifold convolution on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SubMConv4d(_SubMConv):
+    """A submanifold convolution on 4 spatial axes."""
+
     _ndim = 4
 
 
 class SparseConv2d(_SparseConv):
+    """A regular convolution on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseConv3d(_SparseConv):
+    """A regular convolution on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseConv4d(_SparseConv):
+    """A regular convolution on 4 spatial axes."""
+
     _ndim = 4
 
 
 class SparseConvTranspose2d(_SparseConvTranspose):
+    """A transposed convolution on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseConvTranspose3d(_SparseConvTranspose):
+    """A transposed convolution on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseInverseConv2d(_SparseInverseConv):
+    """An inverse convolution on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseInverseConv3d(_SparseInverseConv):
+    """An inverse convolution on 3 spatial axes."""
+
     _ndim = 3

@@ -22,6 +22,7 @@ def _convolution(inverse: bool, subm: bool) -> Callable[..., Tensor]:
         num_activate_out: int,
         algo: ConvAlgo | int = ConvAlgo.Native,
     ) -> Tensor:
+        """[num_activate_out, out] from features [rows, in], filters [*kernel, in, out] and pairs [2, taps, rows]."""
         return ops.indice_conv(features, filters, indice_pairs, indice_pair_num, num_activate_out, inverse, subm)
 
     return convolve

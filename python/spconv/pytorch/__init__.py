@@ -90,6 +90,7 @@ from spconv.pytorch.spatial import prune, union
 from spconv.pytorch.tables import AddTable, ConcatTable, JoinTable
 
 CapacityError = _C.CapacityError
+CapacityError.__doc__ = "An input or a layer has more rows than its capacity. The message names it and the rows needed."
 
 __all__ = [
     "AddTable",

@@ -39,7 +39,7 @@ class _Operands(NamedTuple):
     act_alpha: float
 
 
-def activate(features: Tensor, act_type: Any, act_alpha: float) -> Tensor:
+def _activate(features: Tensor, act_type: Any, act_alpha: float) -> Tensor:
     name = getattr(act_type, "name", act_type)
     if name in (None, "None_"):
         return features
@@ -52,7 +52,7 @@ def activate(features: Tensor, act_type: Any, act_alpha: float) -> Tensor:
     raise ValueError(f"act_type must be one of {', '.join(Activation.__members__)}; got {act_type!r}")
 
 
-def check_output_padding(layer: Any, output_padding: Size) -> None:
+def _check_output_padding(layer: Any, output_padding: Size) -> None:
     if not layer._transposed and any(expand_nd(layer._ndim, output_padding)):
         raise TypeError(f"output_padding is for transposed convolutions, and not for {type(layer).__name__}")
 
@@ -66,7 +66,8 @@ class SparseConvolution(WindowedLayer):
     Args:
         indice_key: names the rulebook, for an inverse convolution or another submanifold layer to use.
         algo: `ConvAlgo.GatherScatter` selects gather, GEMM, scatter-add. Any other is fused implicit GEMM.
-        record_voxel_count: keeps the largest number of output rows in the buffer `max_num_voxels_during_training`.
+        record_voxel_count: keeps the largest number of output rows in the int32 buffer
+            `max_num_voxels_during_training`, which `get_max_num_voxels()` returns and a checkpoint may lack.
         act_type: an activation applied last. `act_alpha` is the slope of a leaky ReLU.
 
     `fp32_accum`, `act_beta` and `large_kernel_fast_algo` change nothing: sums are always in fp32 or better, and large
@@ -280,9 +281,9 @@ class SparseConvolution(WindowedLayer):
                 raise ValueError(f"add_input is {list(addend.shape)}, the result {list(features.shape)}")
             features = features + addend
         if given is not None:
-            features = activate(features, given.act_type, given.act_alpha)
+            features = _activate(features, given.act_type, given.act_alpha)
         elif plan.activates:
-            features = activate(features, self.act_type, self.act_alpha)
+            features = _activate(features, self.act_type, self.act_alpha)
         if norm is not None:
             features = normalize(features, norm, relu and residual is None)
         if residual is not None:
@@ -318,7 +319,20 @@ class SparseConvolution(WindowedLayer):
 
 
 class _SparseConv(SparseConvolution):
-    """out[o] += W[r] in[o * stride - padding + r * dilation], on every site that an input reaches."""
+    """`out[o] += W[r] in[o * stride - padding + r * dilation]`, on every site that an input reaches.
+
+    Output rows ascend. An axis of size n becomes
+    `(n + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    Features go from [rows, in_channels] to [output rows, out_channels]. `weight` is
+    [out_channels, *kernel_size, in_channels / groups], and `bias` [out_channels]. A size is an int, or one for each
+    axis. `SparseConvolution` describes the arguments from `indice_key` on.
+
+    Example:
+        x = sp.SparseConvTensor(torch.randn(2, 4), torch.tensor([[0, 2, 2, 2], [0, 2, 2, 3]]), [8, 8, 8], 1)
+        y = sp.SparseConv3d(4, 16, 2, stride=2)(x)
+        assert y.features.shape == (1, 16) and y.spatial_shape == [4, 4, 4]
+    """
 
     _ndim: ClassVar[int]
     _transposed: ClassVar[bool] = False
@@ -344,7 +358,7 @@ class _SparseConv(SparseConvolution):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_output_padding(self, output_padding)
+        _check_output_padding(self, output_padding)
         super().__init__(
             self._ndim,
             in_channels,
@@ -369,13 +383,36 @@ class _SparseConv(SparseConvolution):
 
 
 class _SparseConvTranspose(_SparseConv):
-    """out[i * stride - padding + r * dilation] += W[r] in[i], on every site reached."""
+    """`out[i * stride - padding + r * dilation] += W[r] in[i]`, on every site reached, in ascending order.
+
+    An axis of size n becomes `(n - 1) * stride - 2 * padding + kernel_size + output_padding`. To return to the sites
+    that a strided layer started from, use an inverse convolution instead.
+
+    Features go from [rows, in_channels] to [output rows, out_channels]. `weight` is
+    [out_channels, *kernel_size, in_channels / groups], and `bias` [out_channels]. A size is an int, or one for each
+    axis. `SparseConvolution` describes the arguments from `indice_key` on.
+
+    Example:
+        x = sp.SparseConvTensor(torch.randn(2, 4), torch.tensor([[0, 2, 2, 2], [0, 2, 2, 3]]), [8, 8, 8], 1)
+        y = sp.SparseConvTranspose3d(4, 16, 2, stride=2)(x)
+        assert y.features.shape == (16, 16) and y.spatial_shape == [16, 16, 16]
+    """
 
     _transposed = True
 
 
 class _SubMConv(SparseConvolution):
-    """out[o] += W[r] in[o + (r - kernel_size // 2) * dilation], on the input's rows. Ignores stride and padding."""
+    """`out[o] += W[r] in[o + (r - kernel_size // 2) * dilation]`, on the input's rows. Ignores stride and padding.
+
+    Features go from [rows, in_channels] to [output rows, out_channels]. `weight` is
+    [out_channels, *kernel_size, in_channels / groups], and `bias` [out_channels]. A size is an int, or one for each
+    axis. `SparseConvolution` describes the arguments from `indice_key` on.
+
+    Example:
+        x = sp.SparseConvTensor(torch.randn(2, 4), torch.tensor([[0, 2, 2, 2], [0, 2, 2, 3]]), [8, 8, 8], 1)
+        y = sp.SubMConv3d(4, 16, 3)(x)
+        assert y.features.shape == (2, 16) and y.indices.tolist() == x.indices.tolist()
+    """
 
     _ndim: ClassVar[int]
 
@@ -406,7 +443,20 @@ class _SubMConv(SparseConvolution):
 
 
 class _SparseInverseConv(SparseConvolution):
-    """The pairs of the layer that stored `indice_key`, reversed: the output lies on that layer's input rows."""
+    """The pairs of the layer that stored `indice_key`, reversed: the output lies on that layer's input rows.
+
+    The two must have the same `kernel_size`, and this one's input must lie on that one's output rows.
+
+    Features go from [rows, in_channels] to [output rows, out_channels]. `weight` is
+    [out_channels, *kernel_size, in_channels / groups], and `bias` [out_channels]. A size is an int, or one for each
+    axis. `SparseConvolution` describes the arguments from `indice_key` on.
+
+    Example:
+        x = sp.SparseConvTensor(torch.randn(2, 4), torch.tensor([[0, 2, 2, 2], [0, 2, 2, 3]]), [8, 8, 8], 1)
+        coarse = sp.SparseConv3d(4, 16, 2, stride=2, indice_key="down")(x)
+        y = sp.SparseInverseConv3d(16, 8, 2, indice_key="down")(coarse)
+        assert y.features.shape == (2, 8) and y.spatial_shape == [8, 8, 8]
+    """
 
     _ndim: ClassVar[int]
 
@@ -432,66 +482,98 @@ class _SparseInverseConv(SparseConvolution):
 
 
 class SubMConv1d(_SubMConv):
+    """A submanifold convolution on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SubMConv2d(_SubMConv):
+    """A submanifold convolution on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SubMConv3d(_SubMConv):
+    """A submanifold convolution on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SubMConv4d(_SubMConv):
+    """A submanifold convolution on 4 spatial axes."""
+
     _ndim = 4
 
 
 class SparseConv1d(_SparseConv):
+    """A regular convolution on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseConv2d(_SparseConv):
+    """A regular convolution on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseConv3d(_SparseConv):
+    """A regular convolution on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseConv4d(_SparseConv):
+    """A regular convolution on 4 spatial axes."""
+
     _ndim = 4
 
 
 class SparseConvTranspose1d(_SparseConvTranspose):
+    """A transposed convolution on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseConvTranspose2d(_SparseConvTranspose):
+    """A transposed convolution on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseConvTranspose3d(_SparseConvTranspose):
+    """A transposed convolution on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseConvTranspose4d(_SparseConvTranspose):
+    """A transposed convolution on 4 spatial axes."""
+
     _ndim = 4
 
 
 class SparseInverseConv1d(_SparseInverseConv):
+    """An inverse convolution on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseInverseConv2d(_SparseInverseConv):
+    """An inverse convolution on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseInverseConv3d(_SparseInverseConv):
+    """An inverse convolution on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseInverseConv4d(_SparseInverseConv):
+    """An inverse convolution on 4 spatial axes."""
+
     _ndim = 4
 
 

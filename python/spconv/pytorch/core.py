@@ -121,6 +121,10 @@ class SparseConvTensor:
         force_algo: overrides the `algo` of the layers that this tensor and its descendants pass through.
 
     The other arguments are carried along for code written against spconv 2.x, and change nothing.
+
+    Example:
+        x = sp.SparseConvTensor(torch.randn(2, 4), torch.tensor([[0, 2, 2, 2], [0, 2, 2, 3]]), [8, 8, 8], 1)
+        assert x.replace_feature(x.features.relu()).dense().shape == (1, 4, 8, 8, 8)
     """
 
     # Rarely set, so they stay out of the instance, which every layer copies.

@@ -12,6 +12,7 @@ class HashTable:
 
     It is held as a sorted array, so it never fills up, and its order is the keys' on every device. `max_size` is
     accepted for compatibility and sets no limit. When a key is given several values, the last one stays.
+    Each insertion sorts the table again, so insert keys in bulk.
     """
 
     def __init__(

@@ -190,6 +190,12 @@ class SparseSequential(SparseModule):
     A sparse module receives the sparse tensor, and any other module its features, even when there are no rows.
     A `BatchNorm1d`, a `ReLU` after it and a convolution before it run as one operation, with the same results. A module
     that has hooks or a `forward` of its own is called as usual, as is a subclass of either PyTorch layer.
+    A 16-bit result of such an operation may be rounded once instead of twice.
+
+    Example:
+        x = sp.SparseConvTensor(torch.randn(2, 4), torch.tensor([[0, 2, 2, 2], [0, 2, 2, 3]]), [8, 8, 8], 1)
+        block = sp.SparseSequential(sp.SubMConv3d(4, 16, 3), torch.nn.BatchNorm1d(16), torch.nn.ReLU())
+        assert block(x).features.shape == (2, 16)
     """
 
     # Only the 1.x container notes the size of each sparse module's last input.

@@ -18,7 +18,7 @@ from spconv.pytorch._sparse.checks import check_channels, check_indices
 from spconv.pytorch._sparse.pairs import pairs_of, rulebook_of
 from spconv.pytorch._sparse.sites import SiteSet
 from spconv.pytorch._sparse.window import Size, regular_size, transposed_size, window_of
-from spconv.pytorch.conv import activate
+from spconv.pytorch.conv import _activate
 from spconv.pytorch.core import _integers
 
 __all__ = [
@@ -117,7 +117,7 @@ def indice_conv(
     features, rulebook = rulebook_of(features, indice_pairs, indice_pair_num, int(num_activate_out), inverse, subm)
     gather = algo is ConvAlgo.GatherScatter
     out = _C.conv_on(features, filters, bias, rulebook, False, gather, constants.SPCONV_ALLOW_TF32, False)
-    return activate(out, act_type, act_alpha)
+    return _activate(out, act_type, act_alpha)
 
 
 @eager_only

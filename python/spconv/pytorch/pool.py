@@ -120,6 +120,13 @@ class _SparseMaxPool(_WithAxes, SparseMaxPool):
 
     As in every spconv release the maximum starts from 0, unless `floor_at_zero` is False. Every input that equals the
     output gets the whole gradient.
+
+    Features go from [rows, channels] to [windows, channels], on the output sites of the equal `SparseConv`.
+
+    Example:
+        x = sp.SparseConvTensor(torch.randn(2, 4), torch.tensor([[0, 2, 2, 2], [0, 2, 2, 3]]), [8, 8, 8], 1)
+        y = sp.SparseMaxPool3d(2, floor_at_zero=False)(x)
+        assert torch.equal(y.features[0], x.features.amax(0))
     """
 
     def __init__(
@@ -143,11 +150,17 @@ class _SparseMaxPool(_WithAxes, SparseMaxPool):
 
 
 class _SparseAvgPool(_WithAxes, SparseAvgPool):
-    """The mean of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
+    """The mean of the active inputs in each window that holds one. `stride` defaults to `kernel_size`.
+
+    Features go from [rows, channels] to [windows, channels], on the output sites of the equal `SparseConv`.
+    """
 
 
 class _SparseSumPool(_WithAxes):
-    """The sum of the active inputs in each window that holds one. `stride` defaults to `kernel_size`."""
+    """The sum of the active inputs in each window that holds one. `stride` defaults to `kernel_size`.
+
+    Features go from [rows, channels] to [windows, channels], on the output sites of the equal `SparseConv`.
+    """
 
     def _operation(self, features: Tensor, route: Route) -> Pool:
         return SumPool(features, route)
@@ -201,50 +214,74 @@ class SparseGlobalSumPool(_GlobalPool):
 
 
 class SparseMaxPool1d(_SparseMaxPool):
+    """Max pooling on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseMaxPool2d(_SparseMaxPool):
+    """Max pooling on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseMaxPool3d(_SparseMaxPool):
+    """Max pooling on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseMaxPool4d(_SparseMaxPool):
+    """Max pooling on 4 spatial axes."""
+
     _ndim = 4
 
 
 class SparseAvgPool1d(_SparseAvgPool):
+    """Average pooling on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseAvgPool2d(_SparseAvgPool):
+    """Average pooling on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseAvgPool3d(_SparseAvgPool):
+    """Average pooling on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseAvgPool4d(_SparseAvgPool):
+    """Average pooling on 4 spatial axes."""
+
     _ndim = 4
 
 
 class SparseSumPool1d(_SparseSumPool):
+    """Sum pooling on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseSumPool2d(_SparseSumPool):
+    """Sum pooling on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseSumPool3d(_SparseSumPool):
+    """Sum pooling on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseSumPool4d(_SparseSumPool):
+    """Sum pooling on 4 spatial axes."""
+
     _ndim = 4
 
 

@@ -11,7 +11,6 @@ import spconv
 import spconv.pytorch as sp
 from cases import KEY, LAYERS, assert_same_bits, outcome, random_sites, sparse
 from spconv._native import _C
-from spconv.pytorch._toolbox import onto
 
 DELAY_MS = 200
 
@@ -66,7 +65,8 @@ def test_sum_pools_and_unpools_have_rows(device):
 def test_the_table_of_a_convolution_onto_sites_is_its_rulebook(device, monkeypatch):
     layer, x = sp.SparseConvOnto3d(4, 8, 3, padding=1).to(device), fresh(device)
     layer(x, x)
-    monkeypatch.setattr(onto, "_table", delayed(onto._table))
+    monkeypatch.setattr(_C, "rulebook_onto", delayed(_C.rulebook_onto))
+    x = fresh(device)  # the first one keeps its rulebook
     with sp.profile(layer) as report:
         layer(x, x)
     (row,) = report.rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Hashable
 from typing import Any, ClassVar
@@ -114,6 +115,13 @@ class WindowedLayer(SparseModule):
             self.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32, device=device))
             call_before_loading(self, _default_voxel_count)
         self._current_plan()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The library's classes for 1 to 4 axes share one description, which stands on their private base."""
+        super().__init_subclass__(**options)
+        family = cls.__bases__[0]
+        if cls.__module__.startswith("spconv.") and "_ndim" in vars(cls) and cls.__doc__ and family.__doc__:
+            cls.__doc__ += f"\n\n{inspect.cleandoc(family.__doc__)}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS and "ndim" in self.__dict__:

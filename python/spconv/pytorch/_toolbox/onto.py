@@ -41,6 +41,8 @@ def _first_rows(sites: SiteSet) -> Tensor:
 class _SparseConvOnto(SparseConvolution):
     """The sum of a `SparseConv`, or with `transposed` of a `SparseConvTranspose`, on the rows of a target.
 
+    Features go from [rows, in_channels] to [target rows, out_channels].
+
     A row that no input reaches gets the bias. `weight` is [out_channels, *kernel_size, in_channels / groups], and is
     read that way even with a kernel of one tap.
     """
@@ -125,16 +127,24 @@ class _SparseConvOnto(SparseConvolution):
 
 
 class SparseConvOnto1d(_SparseConvOnto):
+    """A convolution onto given sites on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseConvOnto2d(_SparseConvOnto):
+    """A convolution onto given sites on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseConvOnto3d(_SparseConvOnto):
+    """A convolution onto given sites on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseConvOnto4d(_SparseConvOnto):
+    """A convolution onto given sites on 4 spatial axes."""
+
     _ndim = 4

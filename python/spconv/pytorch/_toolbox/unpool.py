@@ -68,7 +68,11 @@ class _Unpool(WindowedLayer):
 
 
 class _SparseAvgUnpool(_Unpool):
-    """Each row gets the mean of the windows that hold it: a copy where windows do not overlap, and 0 if none does."""
+    """Each row gets the mean of the windows that hold it: a copy where windows do not overlap, and 0 if none does.
+
+    Features go from [rows, channels] to [that layer's input rows, channels], where the layer is the one that stored
+    `indice_key`, with the same `kernel_size`.
+    """
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         return current().layer(self, self._run, input)
@@ -93,6 +97,9 @@ class _SparseMaxUnpool(_Unpool):
     """Each value goes to the row that was largest in its window and channel when the max pool ran. The rest is 0.
 
     Of equal rows the one at the first tap wins. A row that won several windows gets their mean.
+
+    Features go from [rows, channels] to [that layer's input rows, channels], where the layer is the one that stored
+    `indice_key`, with the same `kernel_size`.
     """
 
     @eager_only
@@ -122,32 +129,48 @@ class _SparseMaxUnpool(_Unpool):
 
 
 class SparseAvgUnpool1d(_SparseAvgUnpool):
+    """Average unpooling on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseAvgUnpool2d(_SparseAvgUnpool):
+    """Average unpooling on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseAvgUnpool3d(_SparseAvgUnpool):
+    """Average unpooling on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseAvgUnpool4d(_SparseAvgUnpool):
+    """Average unpooling on 4 spatial axes."""
+
     _ndim = 4
 
 
 class SparseMaxUnpool1d(_SparseMaxUnpool):
+    """Max unpooling on 1 spatial axis."""
+
     _ndim = 1
 
 
 class SparseMaxUnpool2d(_SparseMaxUnpool):
+    """Max unpooling on 2 spatial axes."""
+
     _ndim = 2
 
 
 class SparseMaxUnpool3d(_SparseMaxUnpool):
+    """Max unpooling on 3 spatial axes."""
+
     _ndim = 3
 
 
 class SparseMaxUnpool4d(_SparseMaxUnpool):
+    """Max unpooling on 4 spatial axes."""
+
     _ndim = 4
