@@ -78,6 +78,7 @@ def comprehensions(a, b):
     table = {f"k{i}": [i + j + b for j in range(2)] for i in range(3)}
     late = [lambda: i for i in range(3)]  # noqa: B023
     sums = sum(i * a for i in range(b)), tuple(i for i in squares), all(i for i in squares), any(i > 3 for i in squares)
+    sums += (list(i for i in range(a)), -1, "", True, False)  # noqa: C400
     return i, squares, table, [f() for f in late], sums
 
 

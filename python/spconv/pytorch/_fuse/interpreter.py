@@ -17,8 +17,9 @@ from itertools import islice
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-TESTED_VERSIONS = ((3, 10), (3, 11), (3, 12), (3, 13), (3, 14))
+TESTED_VERSIONS = ((3, 10), (3, 11), (3, 12), (3, 13), (3, 14), (3, 15))
 _MOST_INSTRUCTIONS = 1_000_000
+_ITERATOR_SLOTS = 2 if sys.version_info >= (3, 15) else 1
 _NULL: Any = object()  # an empty slot, on the stack or among the variables
 
 # The operator's sign, its name in `operator`, and the name of its instruction in Python 3.10.
@@ -38,7 +39,7 @@ _BINARY |= {"[]": operator.getitem, "BINARY_SUBSCR": operator.getitem, "==": ope
 _BINARY |= {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _UNARY: dict[str, Callable[[Any], Any]] = {"UNARY_NEGATIVE": operator.neg, "UNARY_INVERT": operator.invert}
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {1: str, 2: repr, 3: ascii}
-_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any, list, set, None, "", True, False, -1)
 _FUNCTION_PARTS = {8: "closure", 4: "annotations", 2: "keyword_defaults", 1: "defaults"}
 _REASONS = {
     "STORE_GLOBAL": "assigns a global variable",
@@ -173,7 +174,7 @@ class _Frame:
             return True
         match name.replace("_FORWARD", "").replace("_BACKWARD", ""):
             case "FOR_ITER":
-                stack.append(next(stack[-1], _NULL))
+                stack.append(next(stack[-_ITERATOR_SLOTS], _NULL))
                 is_done = stack[-1] is _NULL
                 if is_done and sys.version_info < (3, 12):  # later, the instructions at the target do this
                     self.pop(2)
@@ -197,8 +198,12 @@ class _Frame:
                 pass
 
             # The stack
-            case "POP_TOP" | "POP_ITER" | "END_FOR":
-                pop(2 if name == "END_FOR" and sys.version_info < (3, 13) else 1)
+            case "POP_TOP":
+                pop(1)
+            case "END_FOR":
+                pop(2 if sys.version_info < (3, 13) else 1)
+            case "POP_ITER":
+                pop(_ITERATOR_SLOTS)
             case "PUSH_NULL" | "RETURN_GENERATOR":
                 push(_NULL)
             case "COPY" | "DUP_TOP":
@@ -214,7 +219,8 @@ class _Frame:
             case "LOAD_CONST" | "LOAD_SMALL_INT":
                 push(argument)
             case "LOAD_COMMON_CONSTANT":
-                push(interpreter.outside(_COMMON_CONSTANTS[number], _COMMON_CONSTANTS[number].__name__))
+                constant = _COMMON_CONSTANTS[number]
+                push(interpreter.outside(constant, getattr(constant, "__name__", "")))
             case "LOAD_ASSERTION_ERROR":
                 push(interpreter.outside(AssertionError, "AssertionError"))
             case "LOAD_FAST" | "LOAD_FAST_CHECK" | "LOAD_FAST_BORROW" | "LOAD_CLOSURE":
@@ -310,7 +316,7 @@ class _Frame:
             case "LIST_TO_TUPLE" | "CALL_INTRINSIC_1" if "LIST_TO_TUPLE" in name + text:
                 push(tuple(stack.pop()))
             case "GET_ITER":
-                push(interpreter.iterate(stack.pop()))
+                stack.extend([interpreter.iterate(stack.pop())] * _ITERATOR_SLOTS)
             case "UNPACK_SEQUENCE":
                 items = list(islice(interpreter.iterate(stack.pop()), number + 1))
                 if len(items) != number:
