@@ -28,8 +28,9 @@ void Grid::validate() const {
   require_axes("the spatial shape", shape, ndim(), 1);
   int64_t sites = batch_size;
   for (const int64_t size : shape) {
-    require(!__builtin_mul_overflow(sites, size, &sites),
+    require(sites <= std::numeric_limits<int64_t>::max() / size,
             "the grid is too large: batch_size times the spatial shape must be below 2^63");
+    sites *= size;
   }
 }
 
@@ -42,8 +43,8 @@ int64_t Grid::volume() const {
 int Geometry::taps() const {
   int64_t taps = 1;
   for (const int64_t size : kernel) {
-    require(!__builtin_mul_overflow(taps, size, &taps) && taps <= kMaxTaps, "the kernel's volume is over the limit of ",
-            kMaxTaps);
+    require(size == 0 || taps <= kMaxTaps / size, "the kernel's volume is over the limit of ", kMaxTaps);
+    taps *= size;
   }
   return static_cast<int>(taps);
 }

@@ -1,6 +1,5 @@
 // Runs an exported network: scans in, features out.
 #include <spconv/network.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
@@ -69,10 +68,14 @@ double run_frame(spconv::Network& network, const std::vector<spconv::Points>& cl
   return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
 }
 
+// Linux tells it; elsewhere this is 0.
 size_t resident_bytes() {
-  size_t total = 0, resident = 0;
-  std::ifstream("/proc/self/statm") >> total >> resident;
-  return resident * sysconf(_SC_PAGESIZE);
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmRSS:";) {
+  }
+  size_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes << 10;
 }
 
 void time_frames(spconv::Network& network, const std::vector<spconv::Points>& clouds, const Device& device,

@@ -105,8 +105,8 @@ DType dtype_of(const Field& name) {
 int64_t bytes_of(const std::vector<int64_t>& shape, DType dtype, const std::string& what) {
   int64_t bytes = size_of(dtype);
   for (const int64_t size : shape) {
-    require(!__builtin_mul_overflow(bytes, size, &bytes) && bytes <= kMaxArrayBytes, what,
-            " is too large: the limit is 2^40 bytes");
+    require(size == 0 || bytes <= kMaxArrayBytes / size, what, " is too large: the limit is 2^40 bytes");
+    bytes *= size;
   }
   return bytes;
 }

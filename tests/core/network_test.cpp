@@ -1,10 +1,9 @@
 #include "spconv/network.h"
 
-#include <unistd.h>
-
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <random>
 #include <thread>
 
 #include "network/file.h"
@@ -192,7 +191,8 @@ class NetworkTest : public WithLayers {
 
   DType dtype = DType::kFloat16;
   const Values a = sparse_signs(8 * 9 * 3), b = sparse_signs(8 * 9 * 8), bias = integers(8), shift = integers(19);
-  const std::string path = testing::TempDir() + "spconv_network_" + std::to_string(getpid()) + ".safetensors";
+  const std::string path =
+      testing::TempDir() + "spconv_network_" + std::to_string(std::random_device()()) + ".safetensors";
 };
 
 TEST_P(NetworkTest, EqualsBruteForceOnEveryCount) {
