@@ -61,6 +61,8 @@ class Points:
     def __init__(self, coordinates: Tensor) -> None:
         dtype = torch.float64 if coordinates.dtype is torch.float64 else torch.float32
         self._coordinates = coordinates.detach().to(dtype, copy=True)
+        if not (coordinates.is_floating_point() or torch.equal(self._coordinates.long(), coordinates.long())):
+            self._coordinates = coordinates.double()  # past 2^24, fp32 would move points to other cells
         self.rows, self.device = len(coordinates), coordinates.device
         self.sparse_keys: dict[Axes, CoordinateMapKey] = {}  # the sets made from them, by tensor stride
 
@@ -267,7 +269,8 @@ class CoordinateManager:
                 cells = rounded(rows.coordinates(), key.stride)
             else:
                 cells = pad(_sample_column(rows)[:, None], (0, self.D))
-            groups = self._cells_known[rows, key] = Groups(lattice.find(cells)[0], lattice.rows)
+            with torch.inference_mode(False):  # a later step, with gradients, may save them
+                groups = self._cells_known[rows, key] = Groups(lattice.find(cells)[0], lattice.rows)
         return groups
 
     def _rows_by_sample(self, rows: Rows) -> list[Tensor]:

@@ -11,7 +11,7 @@ import torch
 
 from MinkowskiEngine.MinkowskiCommon import check_allocator
 from MinkowskiEngine.MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey, Rows
-from spconv.pytorch._interop.features import Features
+from spconv.pytorch._interop.features import Features, HoldsFeatures
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -69,7 +69,7 @@ def reduction_of(mode: SparseTensorQuantizationMode) -> str:
     return _REDUCTIONS[mode.name]
 
 
-class Tensor:
+class Tensor(HoldsFeatures):
     """Features [rows, channels] on a manager's coordinates."""
 
     _features: Features

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch import SparseConvTensor
-from spconv.pytorch._interop.features import Features
+from spconv.pytorch._interop.features import Features, HoldsFeatures
 from spconv.pytorch._interop.lattice import as_int32
 from spconv.pytorch._interop.taps import Axes
 from torchsparse import _interface
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class _Movable:
+class _Movable(HoldsFeatures):
     """Moves happen in place."""
 
     F: Any

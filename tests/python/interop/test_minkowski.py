@@ -290,3 +290,17 @@ def test_refusals_name_their_cause(device):
     ]:
         with torch.no_grad(), pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
             action()
+
+
+def test_a_tensor_trains_after_it_has_been_through_inference_mode(device):
+    x = tensor(cells(40, 3, -3, 4), device)
+    net = torch.nn.Sequential(ME.MinkowskiInstanceNorm(3), ME.MinkowskiGlobalAvgPooling()).to(device, torch.float64)
+    with torch.inference_mode():
+        net(x)
+    (gradient,) = torch.autograd.grad(net(x).F.sum(), net[0].bias)
+    torch.testing.assert_close(gradient, torch.full_like(gradient, len(x.C[:, 0].unique())))
+
+
+def test_a_field_keeps_integers_that_fp32_cannot_hold(device):
+    points = torch.tensor([[0, 2**24 + 1, 0], [0, 2**24, 0]], device=device)
+    assert ME.TensorField(torch.ones(2, 1, device=device), points).sparse().C.tolist() == points.tolist()

@@ -213,3 +213,11 @@ def test_the_switch_is_read_from_the_environment(monkeypatch):
     monkeypatch.setenv("TORCHSPARSE_INTERFACE", "3")
     with pytest.raises(ImportError, match="TORCHSPARSE_INTERFACE"):
         runpy.run_path(_interface.__file__)
+
+
+def test_the_sizes_of_a_layer_can_be_assigned(device):
+    x, layer, expected = tensor(cells(40, 3, 0, 6), device), conv(device, 3), conv(device, 3, 2)
+    layer.load_state_dict(expected.state_dict())
+    layer.kernel_size, layer.stride, layer.dilation, layer.transposed = 3, 2, 1, False
+    assert layer.stride == (2, 2, 2)
+    torch.testing.assert_close((layer(x).F, layer(x).C), (expected(x).F, expected(x).C))

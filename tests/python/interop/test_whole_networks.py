@@ -110,11 +110,12 @@ def test_each_precision_repeats_its_bits_and_is_near_fp64_on_the_cpu(
         assert (actual.cpu() - expected).norm() < tolerance * expected.norm()
 
 
-def test_distributed_data_parallel(net, make, device, tmp_path, monkeypatch):
+@pytest.mark.parametrize("searches", [False, True])
+def test_distributed_data_parallel(net, make, searches, device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
-        parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(net.to(device)))
+        parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(net.to(device)), find_unused_parameters=searches)
         for rows in 300, 0, 200:  # a step after one that missed a gradient would be refused
             parallel.zero_grad()
             parallel(make(*inputs(device, rows=rows))).F.square().mean().backward()

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from MinkowskiEngine import MinkowskiBatchNorm, MinkowskiConvolution, MinkowskiReLU
+from MinkowskiEngine.MinkowskiConvolution import MinkowskiConvolution
+from MinkowskiEngine.MinkowskiNonlinearity import MinkowskiReLU
+from MinkowskiEngine.MinkowskiNormalization import MinkowskiBatchNorm
 
 _Sizes = tuple[int, int, int, int, int]  # channels in and out, kernel size, stride, dilation
 

@@ -48,6 +48,7 @@ class Conv3d(nn.Module):
         )
         has_bias = options.pop("bias", False)
         self._convolution = run = functional._convolution(kernel_size, stride, options)
+        self._settings = {"kernel_size": kernel_size, "stride": stride, **options}
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_volume = math.prod(run.size)
         is_matrix = run.is_pointwise if _interface.IS_2_1 else self.kernel_volume == 1
@@ -55,22 +56,45 @@ class Conv3d(nn.Module):
         self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if has_bias else None)
         self.reset_parameters()
 
+    def _change(self, **settings: Any) -> None:
+        """Programs assign to a layer's sizes, as they may with the original's plain attributes."""
+        settings = self._settings | settings
+        options = {name: value for name, value in settings.items() if name not in ("kernel_size", "stride")}
+        self._convolution = functional._convolution(settings["kernel_size"], settings["stride"], options)
+        self._settings = settings
+
     @property
     def kernel_size(self) -> Axes:
         return self._convolution.size
 
+    @kernel_size.setter
+    def kernel_size(self, value: int | Axes) -> None:
+        self._change(kernel_size=value)
+
     @property
     def stride(self) -> Axes:
         return self._convolution.stride
+
+    @stride.setter
+    def stride(self, value: int | Axes) -> None:
+        self._change(stride=value)
 
     @property
     def dilation(self) -> int | Axes:
         sizes = self._convolution.dilation
         return sizes[0] if len(set(sizes)) == 1 else sizes
 
+    @dilation.setter
+    def dilation(self, value: int | Axes) -> None:
+        self._change(dilation=value)
+
     @property
     def transposed(self) -> bool:
         return self._convolution.transposed
+
+    @transposed.setter
+    def transposed(self, value: bool) -> None:
+        self._change(transposed=value)
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt((self.out_channels if self.transposed else self.in_channels) * self.kernel_volume)

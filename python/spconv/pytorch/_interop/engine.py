@@ -73,7 +73,8 @@ class Groups:
 
     @cached_property
     def _segments(self) -> Segments:
-        return segments_of(self.ids, self.count)
+        with torch.inference_mode(False):  # a later step, with gradients, may save them
+            return segments_of(self.ids, self.count)
 
     def reduce(self, values: Tensor, reduce: str) -> Tensor:
         """[count, channels]: the "first", "sum", "mean" or "max" of each group's rows, or 0 if it has none."""

@@ -10,7 +10,7 @@ With gradients nothing waits. But a norm that a ReLU followed the last time appl
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,11 +22,23 @@ from spconv.pytorch._interop import engine
 from spconv.pytorch._interop.taps import Axes
 from spconv.pytorch._layers.norm import epilogue_of
 from spconv.pytorch._ops.backend import current
+from spconv.pytorch._ops.lookalike import FieldsForDDP
 from spconv.pytorch._ops.operations import Epilogue, Normalize
 from spconv.pytorch._torch_compat import buffers_of, parameters_of
 
 _FOLLOWED = "_was_followed"  # set on a norm once a sum or a ReLU has joined it
 _RECTIFIED = "_was_rectified"  # True on a norm once a ReLU has followed it, and False for good once that was not all
+
+
+@dataclass
+class _Output:
+    F: Tensor
+
+
+class HoldsFeatures:
+    """A tensor of either API. DDP's `find_unused_parameters` sees its `F`."""
+
+    __dataclass_fields__ = FieldsForDDP(_Output)
 
 
 class _Rectified:
