@@ -1,5 +1,7 @@
 """The pooling layers of spconv 1.x."""
 
+import torch
+
 from spconv._v1.tensor import SharedKeys
 from spconv.pytorch import pool
 from spconv.pytorch._sparse.window import Size
@@ -16,6 +18,9 @@ class SparseMaxPool(SharedKeys, pool.SparseMaxPool):
         padding: Size = 0,
         dilation: Size = 1,
         subm: bool = False,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         pool.SparseMaxPool.__init__(self, ndim, kernel_size, stride, padding, dilation, subm=subm)
 

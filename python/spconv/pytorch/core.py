@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from spconv._native import _C
 from spconv.core import ConvAlgo
 from spconv.pytorch._ops.backend import Backend, current, is_traced, symbolic
+from spconv.pytorch._ops.lookalike import TorchFunction
 from spconv.pytorch._ops.operations import Densify
 from spconv.pytorch._ops.traversal import open_to_tools
 from spconv.pytorch._sparse.checks import check_indices
@@ -327,7 +328,7 @@ class SparseConvTensor:
         self._features = self.features + self._addend(other)
         return self
 
-    @classmethod
+    @TorchFunction  # type: ignore[arg-type]
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         """torch.compile traces an operator between a tensor and another object only if that object has this method."""
         if is_dynamo_compiling() and func in _ADDITIONS and len(args) == 2 and not kwargs:

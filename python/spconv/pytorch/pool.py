@@ -183,7 +183,14 @@ class _GlobalPool(SparseModule):
 class SparseGlobalMaxOrAvgPool(_GlobalPool):
     """The mean or the maximum over each sample's sites, as a plain [batch, channels] tensor; 0 without sites."""
 
-    def __init__(self, is_mean: bool, name: str | None = None) -> None:
+    def __init__(
+        self,
+        is_mean: bool,
+        name: str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         SparseModule.__init__(self, name)
         self.is_mean = is_mean
 

@@ -31,7 +31,8 @@ CLASSES = [
 
 def test_every_layer_takes_device_and_dtype():
     assert len(CLASSES) > 40
-    for kind, arguments in CLASSES:
+    others = (sp.JoinLevels, ([1],)), (sp.pool.SparseGlobalMaxOrAvgPool, (True,)), (spconv.pool.SparseMaxPool, (3, 2))
+    for kind, arguments in *CLASSES, *others:
         layer = kind(
             *arguments, device="meta", dtype=torch.float64, **({"affine": True} if "Inst" in str(kind) else {})
         )

@@ -286,3 +286,27 @@ def test_tools_that_cannot_be_served_name_the_way_forward():
         with pytest.raises(RuntimeError, match=r"torch\.autograd\.grad"):
             transformed(argument)
     assert_same(torch.func.functional_call(model[0], dict(model[0].named_parameters()), x), model[0](x))
+
+
+def test_gradcheck_passes_a_sparse_argument_through():
+    x, layer = sparse(random_sites()).double(), sp.SubMConv3d(4, 2, 3).double()
+    arguments = x.features.requires_grad_(), x
+    assert torch.autograd.gradcheck(lambda f, x: layer(x.replace_feature(f)).features, arguments, fast_mode=True)
+
+
+def test_a_checkpointed_block_may_change_an_input_that_it_sets_itself():
+    x = sparse(random_sites(), api=spconv).double()
+    block, features = spconv.SparseSequential(nn.BatchNorm1d(4), spconv.SubMConv3d(4, 2, 3)).double(), x.features
+
+    def run(features):
+        x.features = features
+        return block(x).features
+
+    def gradients(y):
+        return torch.autograd.grad(y.square().sum(), list(block.parameters()), retain_graph=True)
+
+    expected, y = gradients(run(features)), checkpoint(run, features, use_reentrant=False)
+    close(gradients(y), expected)
+    x.spatial_shape = [size + 1 for size in x.spatial_shape]
+    with pytest.raises(RuntimeError, match="checkpointing"):  # each recomputation is checked afresh
+        gradients(y)

@@ -34,6 +34,7 @@ class _Reading:
         indices, sites = x._coordinates.indices, x._coordinates.sites
         self._has_indices = None if indices is None else _watch(indices)
         self._sites = weakref.ref(sites) if indices is None else None
+        self.verified_under: weakref.WeakSet[Any] = weakref.WeakSet()  # each recomputation has a hook of its own
 
     def change(self, x: SparseConvTensor) -> str | None:
         if not self._has_features(x._features):
@@ -55,14 +56,19 @@ def guard(x: SparseConvTensor, pack_hooks: list[Any]) -> None:
     """The native module calls this for each read of a sparse tensor under saved-tensor hooks."""
     if not isinstance(getattr(x, "_features", None), Tensor):
         return
-    for call, is_recomputing in filter(None, map(checkpoint_of, pack_hooks)):
+    for hook in pack_hooks:
+        if (found := checkpoint_of(hook)) is None:
+            continue
+        call, is_recomputing = found
         readings = _readings.setdefault(call, {})
         first = readings.get(id(x))
         if first is None or first.tensor() is not x:
             if not is_recomputing:
                 readings[id(x)] = _Reading(x)
-        elif is_recomputing and (change := first.change(x)):
-            raise changed_input(change)
+        elif is_recomputing and hook not in first.verified_under:  # any later change is the block's own, made again
+            if change := first.change(x):
+                raise changed_input(change)
+            first.verified_under.add(hook)
 
 
 def changed_input(change: str) -> RuntimeError:

@@ -61,7 +61,14 @@ class JoinLevels(SparseModule):
         scales: one for each level, such as (1, 2, 4) for the strides 8, 16 and 32.
     """
 
-    def __init__(self, scales: Sequence[int], name: str | None = None) -> None:
+    def __init__(
+        self,
+        scales: Sequence[int],
+        name: str | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(name=name)
         self.scales = [checked_limit("a scale", scale) for scale in scales]
 
