@@ -303,3 +303,24 @@ def test_what_cannot_be_rebound_is_refused(monkeypatch):
     model = sp.SparseSequential(with_tail(lambda self, f, x: norm(f)), norm)
     with pytest.raises(ValueError, match=r"but 0\.forward would still use the original"):
         sp.fuse(model)
+
+
+AUTOMATIC, SCALES = object(), types.SimpleNamespace(all=[2])
+
+
+def test_what_the_model_shares_with_a_global_stays_one_object(monkeypatch):
+    model = with_tail(
+        lambda self, f, x: f * self.scales.all[0] * (3 if self.scales is SCALES else 1) + (self.mode is AUTOMATIC)
+    )
+    model.scales, model.mode, model.own = SCALES, AUTOMATIC, [1]
+    fused = sp.fuse(model)
+    monkeypatch.setattr(SCALES, "all", [5])
+    assert_agree(fused, model)
+    assert fused.own is not model.own
+
+
+def test_a_table_by_the_id_of_a_module_is_refused():
+    model = with_tail(lambda self, f, x: f * self.scales.get(id(self.bn2), 1))
+    model.scales = {id(model.bn2): 2}
+    with pytest.raises(ValueError, match="but scales would still use the original"):
+        sp.fuse(model)

@@ -22,14 +22,44 @@ def join(path: str, name: str) -> str:
 
 
 def copy_model(model: _Model, share_tensors: bool) -> _Model:
-    memo: dict[int, Any] = {}
+    held = list(reach(model, through_code=False))
+    shared = {id(value): value for value in held if type(value) is object}  # a sentinel is nothing but its identity
     if share_tensors:
-        memo = {id(value): value for value in reach(model, through_code=False) if isinstance(value, Tensor)}
+        shared |= {id(value): value for value in held if isinstance(value, Tensor)}
         # With the tables too, `to` on either model moves both, and a buffer that a forward reassigns stays shared.
-        memo |= {
+        shared |= {
             id(table): table for module in model.modules() for table in (parameters_of(module), buffers_of(module))
         }
-    originals = {id(value) for value in (*model.modules(), *model.parameters(), *model.buffers())} - memo.keys()
+    originals = {id(value) for value in (*model.modules(), *model.parameters(), *model.buffers())} - shared.keys()
+
+    def uses_original(value: Any, through_code: bool = True) -> bool:
+        parts = reach(value, through_code)
+        return any(id(part) in originals or (type(part) is int and part in originals) for part in parts)
+
+    result, copied = _copy(model, shared)
+    # What the model holds, and its code also finds through a global or a class, must stay one object.
+    split = {id(part): part for part in reach(result) if id(part) in copied and not uses_original(part, False)}
+    if split:
+        result = _copy(model, shared | split)[0]
+
+    if share_tensors:
+        tensors = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        for path, tensor in (*result.named_parameters(), *result.named_buffers()):
+            if id(tensor) not in tensors:
+                raise ValueError(f"fuse cannot share {path}, whose module copies itself in its own way")
+    if uses_original(result):
+        suspects = [(join(path, "forward"), module) for path, module in result.named_modules()][::-1]
+        leaks = (path for path, value in _attributes(result) + suspects if uses_original(value))
+        raise ValueError(
+            f"fuse copies the model, but {next(leaks)} would still use the original, through a global variable, a "
+            "class, an `id` or another object. Reach the modules through `self` or a closure"
+        )
+    return result
+
+
+def _copy(model: _Model, shared: dict[int, Any]) -> tuple[_Model, dict[int, Any]]:
+    """The copy, and by their ids the objects of which it has copies."""
+    memo = shared.copy()
     try:
         with torch.no_grad():  # or a scripted module's parameters would become results of the original's
             result = copy.deepcopy(model, memo)
@@ -41,22 +71,8 @@ def copy_model(model: _Model, share_tensors: bool) -> _Model:
                     "copy. Detach or delete it first"
                 ) from error
         raise
-
-    if share_tensors:
-        shared = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-        for path, tensor in (*result.named_parameters(), *result.named_buffers()):
-            if id(tensor) not in shared:
-                raise ValueError(f"fuse cannot share {path}, whose module copies itself in its own way")
-
     _Rebinding(memo).mend_copies()
-    if any(id(part) in originals for part in reach(result)):
-        suspects = [(join(path, "forward"), module) for path, module in result.named_modules()][::-1]
-        leaks = (path for path, value in _attributes(result) + suspects if originals & set(map(id, reach(value))))
-        raise ValueError(
-            f"fuse copies the model, but {next(leaks)} would still use the original, through a global variable, a "
-            "class or another object. Reach the modules through `self` or a closure"
-        )
-    return result
+    return result, {id(value): value for value in memo[id(memo)]}  # deepcopy lists them there
 
 
 def _attributes(model: nn.Module) -> list[tuple[str, Any]]:
