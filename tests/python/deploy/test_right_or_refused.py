@@ -1,5 +1,7 @@
 """Ordinary Python that a graph would freeze: `capture` and `export` give the model's result, or name the cause."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -135,7 +137,7 @@ def test_state_between_calls_is_refused(device, tmp_path):
         earlier, m.earlier = getattr(m, "earlier", m.state), y.dense().sum((0, 2, 3, 4))
         return f + earlier
 
-    with pytest.raises(ValueError, match="cannot be captured"):
+    with pytest.raises(ValueError, match="keeps state cannot be captured"):
         sp.capture(model_of(remember, device), scan(device), 100)
     for function, words in [
         (lambda f, y, m: (f + m.state, m.state.add_(1))[0], "keeps between calls"),
@@ -146,11 +148,31 @@ def test_state_between_calls_is_refused(device, tmp_path):
             sp.export(model_of(function, device), scan(device), tmp_path / "file", max_voxels=100)
 
 
+def test_capture_leaves_a_memory_to_the_calls(device):
+    model = model_of(lambda f, y, m: f + m.state.mul_(0.5).add_(y.dense().amax((0, 2, 3, 4)) + 1), device)
+    twin, captured = copy.deepcopy(model), sp.capture(model, scan(device), 100)
+    for x in scan(device, 40), scan(device, 50):
+        torch.testing.assert_close(captured(x), twin(x))
+
+
+def test_int64_indices_stay_so(device, tmp_path):
+    x = scan(device)
+    x.indices = x.indices.long()
+    model = sp.SparseSequential(Then(None)).to(device)
+    model[0].forward = lambda x: (x.indices, x.indices[:, 1] * 2**32, model[0].conv(x).features)
+    torch.testing.assert_close(sp.capture(model, x, 100)(x), model(x))
+    model[0].forward = lambda x: model[0].conv(sp.SparseConvTensor(x.features, x.indices.int(), x.spatial_shape, 2))
+    sp.export(model, x, tmp_path / "file", max_voxels=100)
+    assert_same(sp.load(tmp_path / "file", device)(x), model(x))
+
+
 def test_what_passes_the_dispatcher_by_is_refused(device):
     hidden = sp.SparseSequential(nn.BatchNorm1d(4)).to(device)  # in training mode, and no child of the model
     for function, words in [
         (lambda f, y, m: f + f.data_ptr() % 2, "data_ptr"),
         (lambda f, y, m: f.__dlpack__(), "DLPack"),
+        (lambda f, y, m: f + f.new_tensor([y.dense().sum() > 1e3]), "list of tensors"),
+        (lambda f, y, m: (f, torch.Tensor([y.dense().sum() > 1e3])), "item"),
         (lambda f, y, m: hidden(y), "batch statistics"),
         (lambda f, y, m: (y.indices.data.zero_(), y.dense())[1], "through `data`"),
     ]:

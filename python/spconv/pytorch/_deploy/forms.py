@@ -50,6 +50,7 @@ def inherits(x: SparseConvTensor) -> bool:
 class Form:
     def __init__(self, x: Any) -> None:
         self.kind: Any = type(x)
+        self.has_long_indices = isinstance(x, SparseConvTensor) and x.indices.dtype is torch.int64
         attributes = added_to(x) if isinstance(x, SparseConvTensor) else {}
         self.frozen = {name: frozen(value) for name, value in attributes.items()}
         self._attributes = self._copied(attributes)

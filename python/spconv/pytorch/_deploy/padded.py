@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spconv._native import _C
 from spconv.pytorch._deploy.forms import Form, Seen
@@ -100,6 +100,11 @@ class PaddedModel:
         exact[POINTS] = 0 if isinstance(self.inputs, Voxels) else sum(map(len, as_clouds(example)))
         for rows, given in ({name: n + 1 for name, n in own.items()}, example), (exact, example), ({}, None):
             if where := self._difference(rows, self._form, given):
+                if again := self._difference(own, self._form, example):
+                    raise ValueError(
+                        f"a model that keeps state cannot be captured or exported: a second call on the same input "
+                        f"differs from the first, {again}"
+                    )
                 raise refusal(f"using the number of rows, {where},")
         self._kinds.add(self._form.kind)
         self._note_use_of(self._form)
@@ -158,7 +163,7 @@ class PaddedModel:
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:
-            return f"so that a run with other rows fails with {type(error).__name__}({str(error)!r})"
+            return f"so that another run fails with {type(error).__name__}({str(error)!r})"
         other.release()
         call = self._fingerprint.difference(other.fingerprint)
         return call and f"in {call} or in a branch before it"
@@ -173,15 +178,21 @@ class PaddedModel:
                 self._seen.everything = self._seen.keys = True
 
     def _finished(self, form: Form, example: Any, lowering: Lowering | None = None) -> Recording:
+        """A run that only checks, and so leaves the model's tensors as they were."""
         if example is not None:
             with torch.inference_mode(False), torch.no_grad():
                 self.inputs.load(example)
+        overwritten: list[tuple[Tensor, Tensor]] = []
         try:
-            recording = Recording(self, form, lowering)
+            recording = Recording(self, form, lowering, overwritten)
         except BaseException:
             if self.inputs.device.type == "cuda":  # kernels may yet write to the status
                 torch.cuda.synchronize(self.inputs.device)
             raise
+        finally:
+            with torch.inference_mode(False), torch.no_grad():
+                while overwritten:
+                    Tensor.copy_(*overwritten.pop())
         self.status.check(self.inputs.device)
         return recording
 

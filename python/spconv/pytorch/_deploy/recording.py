@@ -53,11 +53,18 @@ class Recording(Backend):
     Attributes:
         outputs, structure: the leaves of its result, and their places.
         keys: the window under each `indice_key` that a layer stored.
+        overwritten: if given, it gets each tensor that the model keeps and writes to, with what that held before.
     """
 
-    def __init__(self, padded: PaddedModel, form: Form, lowering: Lowering | None = None) -> None:
+    def __init__(
+        self,
+        padded: PaddedModel,
+        form: Form,
+        lowering: Lowering | None = None,
+        overwritten: list[tuple[Tensor, Tensor]] | None = None,
+    ) -> None:
         self.device = padded.inputs.device
-        self.lowering = lowering
+        self.lowering, self.overwritten = lowering, overwritten
         self.padding = Padding()
         self.fingerprint = Fingerprint(self.padding)
         self.sites: list[PaddedSites] = []
@@ -216,7 +223,11 @@ class Recording(Backend):
     def _input(self, inputs: Voxels | Clouds, form: Form) -> Any:
         if isinstance(inputs, Voxels):
             x = SparseConvTensor(inputs.features, inputs.indices, inputs.shape, inputs.batch_size)
-            return form.dress(self._begin(x, inputs.count, graph.Input()))
+            x = self._begin(x, inputs.count, graph.Input())
+            if form.has_long_indices:  # on which the model's arithmetic may rely
+                x.indices = inputs.indices.long()
+                self._note_indices(x.indices, self.sites[0])
+            return form.dress(x)
         self._clouds = [inputs.points.detach() for _ in range(len(inputs.ends))]
         self.padding.mark(inputs.points, None)
         return form.dress(self._clouds)

@@ -20,7 +20,10 @@ _READ_VALUES = {
     Tensor.__array__: "numpy()",
     Tensor.tolist: "tolist()",
     Tensor.__dlpack__: "DLPack",
+    Tensor.__float__: "float(), or item(),",
+    Tensor.__index__: "a tensor as an integer, or item(),",
 }
+_READ_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -35,6 +38,10 @@ class WatchMethods(TorchFunctionMode):
         padding = self._recording.padding
         if func in _READ_VALUES and padding.is_from_input(args[0]):
             raise self._recording.refusal(_READ_VALUES[func])
+        if func in _READ_LISTS:
+            lists = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, (list, tuple))]
+            if padding.is_from_input(lists):
+                raise self._recording.refusal(f"{func.__name__}() of a list of tensors, which torch.stack can replace,")
         if func is Tensor.data_ptr and padding.sites_of(args[0]) is not None:
             raise self._recording.refusal("data_ptr(), as for a kernel of the model's own,")
         return func(*args, **(kwargs or {}))
@@ -50,7 +57,11 @@ class WatchOperators(TorchDispatchMode):
         recording, padding = self._recording, self._padding
         padded = [sites for tensor in tensors_in(call.arguments) if (sites := padding.sites_of(tensor)) is not None]
         self._check(call, {sites.counter for sites in padded})
+        state = [tensor for tensor in call.written() if not self._fingerprint.was_made(tensor)]
+        before = [] if recording.overwritten is None else [(tensor.detach(), tensor.clone()) for tensor in state]
         result = func(*args, **(kwargs or {}))
+        if recording.overwritten is not None:
+            recording.overwritten += before
 
         for tensor in rowwise.rows_of_result(call, result) if padded else ():
             if tensor.shape[:1] != (padded[0].rows,) or (call.name == "expand" and tensor.dim() != args[0].dim()):
@@ -59,14 +70,15 @@ class WatchOperators(TorchDispatchMode):
         if padding.is_from_input(call.arguments):
             for tensor in (*tensors_in(result), *call.written()):
                 padding.mark(tensor, None)
-        if call.name == "clone" and padding.is_unedited_copy(args[0]):
+        is_copy = call.name == "clone" or (call.name == "_to_copy" and result.dtype in (torch.int32, torch.int64))
+        if is_copy and padding.is_unedited_copy(args[0]):
             padding.note_copy(result)
         for tensor in call.written():
             padding.note_edit(tensor)
 
         self._note(call, result, bool(padded))
         if recording.lowering is not None:
-            if not all(map(self._fingerprint.was_made, call.written())):
+            if state:
                 raise ValueError(
                     f"{recording.place()}{func} changes a tensor that the model keeps between calls, which cannot be "
                     "exported: a file has no state"
