@@ -87,6 +87,43 @@ def value_from_held_arrays(local: str) -> Any:
     return torch._dynamo.utils.get_real_value(node, frame.output.current_tracer)
 
 
+def share_traced_attributes(source: str, target: str, own: frozenset[str]) -> None:
+    """Gives one variable that is being traced the attributes of another, but for those in `own`.
+
+    The compiler cannot trace a loop over them. It does not look at a value here, so one that the model does not use
+    may be anything, and may change. It compiles again if the names do.
+    """
+    frame = _traced_frame()
+    giver, taker = (frame.symbolic_locals[name].realize() for name in (source, target))
+    effects, variables = frame.output.side_effects, torch._dynamo.variables
+    output, attributes = frame.output, {}
+
+    class Unread(variables.lazy.LazyCache):  # type: ignore[misc, name-defined]
+        def realize(self) -> None:
+            if output.should_exit:  # it is only being handed to a result, which needs no guard
+                self.vt = variables.VariableTracker(
+                    source=self.source, mutation_type=variables.base.ValueMutationExisting()
+                )
+            else:
+                super().realize()
+
+    if giver.source is not None and not isinstance(giver.mutation_type, variables.base.AttributeMutationNew):
+        names = vars(giver.value).keys() - own
+        for name in sorted(names):
+            place = torch._dynamo.source.AttrSource(giver.source, name)
+            attributes[name] = variables.LazyVariableTracker(Unread(vars(giver.value)[name], place), source=place)
+
+        def has_these_names(builder: Any, guard: Any) -> None:
+            builder.get_guard_manager(guard).add_lambda_guard(
+                lambda x: vars(x).keys() - own == names, [f"{guard.name} has {names}"], guard.user_stack
+            )
+
+        torch._dynamo.guards.install_guard(giver.source.make_guard(has_these_names))
+    for name, value in (attributes | effects.store_attr_mutations.get(giver, {})).items():
+        if name not in own and type(value) is not variables.DeletedVariable:
+            effects.store_attr(taker, name, value)
+
+
 # Activation checkpointing
 
 

@@ -475,3 +475,22 @@ def test_a_graph_indexes_sites_and_builds_rulebooks_no_more_often_than_eager_mod
 
     counts(compiled)
     assert counts(compiled) == counts(model) == [1, 3]
+
+
+@needs_tracing
+def test_attributes_of_a_tensor_are_handed_on(device):
+    layer, graphs = sp.SubMConv3d(4, 4, 3).to(device), []
+
+    def run(x):
+        x.scale = 3
+        y = layer(x)
+        return y.replace_feature(y.features * getattr(y, "level", 1) * getattr(y, "scale", 1))
+
+    compiled = whole(run, lambda graph, _: graphs.append(graph) or graph)
+    for attributes in {}, {"level": 2, "frame": "a"}, {"level": 2, "frame": "b"}, {"level": 2, "frame": torch.ones(2)}:
+        x = sparse(random_sites(device=device))
+        vars(x).update(attributes)
+        y = compiled(x)
+        assert_same(y, run(x))
+        assert (getattr(y, "frame", None), y.scale) == (attributes.get("frame"), 3)
+    assert len(graphs) == 2  # the value of one that the model does not use is no reason to compile again

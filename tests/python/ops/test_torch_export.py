@@ -249,3 +249,20 @@ def test_an_aotinductor_package_runs(device, tmp_path):
         package = torch._inductor.aoti_load_package(path)
         for x in scan(137, device, duplicates=9), scan(30, device):
             assert_close(package(*tensors(x)), model(*tensors(x)))
+
+
+class Scaled(sp.SubMConv3d):
+    def forward(self, x):
+        y = super().forward(x)
+        return y.replace_feature(y.features * getattr(y, "level", 1))
+
+
+@needs_tracing
+@both_modes
+def test_an_attribute_of_the_input_is_not_taken_for_absent(strict, device):
+    model, x = Scaled(4, 4, 3).to(device), sparse(random_sites(device=device))
+    x.frame, x.force_algo = "unused", sp.ConvAlgo.Native
+    assert_same(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
+    x.level = 2
+    with pytest.raises(Exception, match=r"attribute 'level'|_LeftBehind"):
+        torch.export.export(model, (x,), strict=strict)

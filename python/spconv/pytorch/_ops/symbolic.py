@@ -16,11 +16,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spconv.pytorch._ops.backend import Backend, current, is_traced
 from spconv.pytorch._ops.operators import ops
+from spconv.pytorch._ops.traversal import OWN_ATTRIBUTES
 from spconv.pytorch._sparse.sites import Coordinates, Forecast, Route
 from spconv.pytorch._sparse.window import TRANSPOSED, Window, one_tap
 from spconv.pytorch._torch_compat import (
     check,
     is_tracing_add_in_place,
+    share_traced_attributes,
     sizes_may_depend_on_data,
     value_from_held_arrays,
 )
@@ -32,7 +34,6 @@ if TYPE_CHECKING:
     from spconv.pytorch.core import SparseConvTensor
 
 _TORCH_CAN_TRACE = torch.__version__ >= (2, 11)  # type: ignore[operator]
-_OPTIONAL_ATTRIBUTES = ("grid", "voxel_num", "benchmark", "benchmark_record", "force_algo", "int8_scale")
 _Result = TypeVar("_Result")
 _Sparse = TypeVar("_Sparse", bound="SparseConvTensor")
 
@@ -68,6 +69,11 @@ def _adds_in_place() -> bool:
 def _held_size() -> int | None:
     value = value_from_held_arrays("size")
     return None if value is None else int(value)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _hand_on_attributes() -> None:
+    share_traced_attributes("x", "out", OWN_ATTRIBUTES)
 
 
 def _can_trace() -> bool:
@@ -262,19 +268,17 @@ class Symbolic(Backend):
         return coordinates.indices
 
     def replace_feature(self, x: _Sparse, features: Tensor) -> _Sparse:
-        """The compiler cannot list an object's attributes, so it copies only the library's own tensors."""
+        """A subclass may treat its attributes in a way of its own, so only the library's tensors are copied here."""
         if not (_can_trace() and type(x).__module__.startswith("spconv.")):
             return _eagerly(x.replace_feature, features)
         out: _Sparse = object.__new__(type(x))
         out._features, out._coordinates, out._shape = features, x._coordinates, x._shape[:]
         out.batch_size, out.indice_dict = x.batch_size, x.indice_dict
-        for name in _OPTIONAL_ATTRIBUTES:
-            if name in x.__dict__:
-                setattr(out, name, getattr(x, name))
+        _hand_on_attributes()
         return out
 
     def attribute_names(self, x: SparseConvTensor) -> list[str]:
-        """Those that `replace_feature` keeps."""
+        """But for those that a program has added."""
         if not (_can_trace() and type(x).__module__.startswith("spconv.")):
             return list(_eagerly(x.__dir__))
         return [*dir(type(x)), "batch_size", "indice_dict"]

@@ -9,10 +9,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from spconv.pytorch._ops.backend import is_traced
@@ -23,21 +24,50 @@ from spconv.pytorch._torch_compat import pytree
 if TYPE_CHECKING:
     from spconv.pytorch.core import SparseConvTensor
 
+OWN_ATTRIBUTES = frozenset(("_features", "_coordinates", "_shape", "batch_size", "indice_dict"))
+_HINTS = frozenset(("force_algo", "benchmark", "benchmark_record"))  # on which no value depends
+
+
+class _LeftBehind:
+    """Stands in a traced program for an attribute of its input, so that the model cannot take it for absent."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            f"the model uses the attribute {self._name!r} of a sparse tensor, but only features and indices go into a "
+            "traced program. Pass it as an argument"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __bool__ = __int__ = __index__ = __float__ = __len__ = __iter__ = __getitem__ = __call__ = __neg__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __str__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+
 
 class _Grid(tuple[tuple[int, ...], int]):
     """What a pytree keeps of a sparse tensor: (spatial_shape, batch_size), which torch.export compares."""
 
-    rest: SparseConvTensor  # its keys and other attributes
+    rest: SparseConvTensor | None = None  # its keys and other attributes, unless it was being traced
+    added: tuple[tuple[str, bool], ...] = ()  # the attributes that a program gave it, and whether each is None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (tuple(self),)
 
 
 def _flatten(x: SparseConvTensor) -> tuple[list[Any], Any]:
-    grid = tuple(x._shape), x.batch_size
-    if not is_traced():
-        grid = _Grid(grid)  # type: ignore[assignment]
-        grid.rest = x.replace_feature(None)  # type: ignore[arg-type, attr-defined]
+    grid: Any = tuple(x._shape), x.batch_size
+    if not is_dynamo_compiling():
+        grid = _Grid(grid)
+        names = vars(x).keys() - OWN_ATTRIBUTES - _HINTS
+        grid.added = tuple((name, vars(x)[name] is None) for name in names)
+        grid.rest = None if is_traced() else x.replace_feature(None)  # type: ignore[arg-type]
     return [x.features, x.indices], grid
 
 
@@ -49,11 +79,14 @@ def _flatten_with_keys(x: SparseConvTensor) -> tuple[list[tuple[Any, Any]], Any]
 def _unflatten(kind: type[SparseConvTensor], leaves: Iterable[Any], grid: Any) -> SparseConvTensor:
     """The leaves need not be tensors."""
     features, indices = leaves
-    if isinstance(grid, _Grid) and not is_traced():
+    if isinstance(grid, _Grid) and grid.rest is not None and not is_traced():
         return _rebuilt(grid.rest, features, indices)
     out = object.__new__(kind)
     out._features, out._shape, out.batch_size = features, list(grid[0]), grid[1]
     out._coordinates, out.indice_dict = Coordinates(indices), {}
+    if isinstance(grid, _Grid) and is_traced():
+        for name, is_none in grid.added:
+            vars(out)[name] = None if is_none else _LeftBehind(name)
     return out
 
 
