@@ -64,7 +64,8 @@ def value_from_held_arrays(local: str) -> Any:
     if variable.is_python_constant():
         return None
     node = variable.as_proxy().node
-    waiting, seen, sources = [node], set(), []
+    waiting, seen = [node], set()
+    sources: list[Any] = []
     while waiting:
         if (earlier := waiting.pop()) not in seen:
             seen.add(earlier)
