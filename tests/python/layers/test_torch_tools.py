@@ -310,3 +310,25 @@ def test_a_checkpointed_block_may_change_an_input_that_it_sets_itself():
     x.spatial_shape = [size + 1 for size in x.spatial_shape]
     with pytest.raises(RuntimeError, match="checkpointing"):  # each recomputation is checked afresh
         gradients(y)
+
+
+@pytest.mark.parametrize("make", TENSORS.values(), ids=TENSORS)
+def test_what_converts_a_dataclass_leaves_a_sparse_tensor_whole(make):
+    x = make(random_sites())
+    batch = dataclasses.make_dataclass("Batch", ["x", "levels"])(x, [x])
+    for copied in dataclasses.asdict(batch)["x"], dataclasses.astuple(batch)[1][0]:
+        assert type(copied) is type(x)
+        close((copied.features, copied.indices), (x.features, x.indices))
+
+
+def test_a_subclass_that_is_a_dataclass_has_only_its_own_fields():
+    @dataclasses.dataclass
+    class Wrapped(sp.SparseConvTensor):
+        source: sp.SparseConvTensor
+
+        def __post_init__(self):
+            x = self.source
+            sp.SparseConvTensor.__init__(self, x.features, x.indices, x.spatial_shape, x.batch_size)
+
+    x, layer = sparse(random_sites()), sp.SubMConv3d(4, 2, 3).double()
+    close(layer(Wrapped(x.double())).features, layer(x.double()).features)

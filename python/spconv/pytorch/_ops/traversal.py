@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from spconv.pytorch._ops.backend import is_traced
+from spconv.pytorch._ops.lookalike import FieldsForTools
 from spconv.pytorch._sparse.entries import entries_on
 from spconv.pytorch._sparse.sites import Coordinates
 from spconv.pytorch._torch_compat import pytree
@@ -143,7 +144,7 @@ def open_to_tools(kind: Any, saved_name: str | None = None) -> None:
     """For the sparse tensor's class, and for each subclass. Saved programs hold `saved_name` and the grid."""
     if "__init__" in vars(kind):
         kind.__init__ = _for_tools(kind.__init__)
-    kind.__dataclass_fields__, kind.__dataclass_params__ = _Fields.__dataclass_fields__, _Fields.__dataclass_params__  # type: ignore[attr-defined]
+    kind.__dataclass_fields__, kind.__dataclass_params__ = FieldsForTools(_Fields), _Fields.__dataclass_params__  # type: ignore[attr-defined]
     kind._rest = property(_Rest, lambda x, rest: None)
     pytree.register_pytree_node(
         kind,
