@@ -4,12 +4,14 @@ Functions on features are differentiable to any order. Bad arguments raise Value
 """
 
 from collections.abc import Sequence
-from typing import overload
+from typing import TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from spconv.pytorch._ops.operations import Convolve
+
+_Sparse = TypeVar("_Sparse")
 
 has_cuda: bool
 
@@ -147,6 +149,12 @@ def count_of(sites: Sites) -> Tensor:
 
 def set_sites_stream(stream: int) -> None:
     """Lets this thread's layers be captured, with the work that depends on sites alone on this stream. 0 ends that."""
+
+def has_none(names: tuple[str, ...], owner: object) -> bool:
+    """True if `vars(owner)` has nothing under these names, or only empty dicts."""
+
+def with_features(x: _Sparse, features: Tensor) -> _Sparse:
+    """A shallow copy of a sparse tensor, with a list of its own for its shape."""
 
 def conv(operation: Convolve) -> Tensor:
     """Without its epilogue. Follows autocast, and PyTorch's own TF32 switch."""

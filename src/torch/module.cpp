@@ -10,6 +10,7 @@
 #include "dense.h"
 #include "interop.h"
 #include "norm_kernels.h"
+#include "objects.h"
 #include "outside_grid.h"
 #include "pooling.h"
 #include "record.h"
@@ -238,6 +239,7 @@ PYBIND11_MODULE(_C, module) {
   define_pooling_and_dense(module);
   define_voxelizer(module);
   define_declared(module.ptr());
+  if (!define_objects(module.ptr())) throw py::error_already_set();
   define_watchers(module.ptr());
   define_toolbox(module);
 }

@@ -193,7 +193,7 @@ def version_of(tensor: Tensor) -> int:
 # Modules. The dicts are the module's own, and reading them is quicker than its attribute lookup.
 
 
-PARAMETERS, BUFFERS = "_parameters", "_buffers"  # in `vars(module)`, for code that cannot afford a call
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"  # in `vars(module)`, which spares a call
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -227,6 +227,17 @@ def has_global_hooks() -> bool:
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
+
+
+# What makes a module's call do more than run its class's `forward`. `is_plain` spells them out for the compiler.
+CALL_CHANGERS = (
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "forward",
+    "_compiled_call_impl",
+)
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -16,11 +16,11 @@ from spconv.pytorch._layers.checkpoint import convert_on_load, weight_shape
 from spconv.pytorch._layers.folding import keeps_conv_forward
 from spconv.pytorch._layers.norm import epilogue_of, normalize
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer, _default_voxel_count
-from spconv.pytorch._ops.backend import Backend, current
+from spconv.pytorch._ops.backend import EAGER, Backend, current, explain_func_transform
 from spconv.pytorch._ops.operations import Convolve
 from spconv.pytorch._sparse.checks import check_channels
 from spconv.pytorch._sparse.window import Size, expand_nd
-from spconv.pytorch._torch_compat import parameters_of
+from spconv.pytorch._torch_compat import PARAMETERS
 from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 _GATHER_SCATTER = ConvAlgo.GatherScatter
@@ -171,7 +171,7 @@ class SparseConvolution(WindowedLayer):
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """`add_input`'s features are added to the result, row by row, before the activation."""
         if keeps_conv_forward(self):
-            return current().layer(self, self._run, input, add_input, None, False, None)
+            return self._forward(input, add_input, None, False)
         return self._conv_forward(
             self.training,
             input,
@@ -224,7 +224,14 @@ class SparseConvolution(WindowedLayer):
         residual: Tensor | None = None,
     ) -> SparseConvTensor:
         """relu(norm(forward(x, add_input)) + residual), each step optional."""
-        return current().layer(self, self._run, x, add_input, norm, relu, residual)
+        backend = current()
+        if backend is not EAGER:
+            return backend.layer(self, self._run, x, add_input, norm, relu, residual)
+        try:  # as `EAGER.layer`, whose call would cost a thirtieth of the layer's time
+            return self._run(backend, x, add_input, norm, relu, residual)
+        except RuntimeError as error:
+            explain_func_transform(error)
+            raise
 
     def _run(
         self,
@@ -239,7 +246,7 @@ class SparseConvolution(WindowedLayer):
         plan = self._plan_for(x)
         features = x._features
         try:  # nn.Module's attribute lookup costs a microsecond
-            parameters = parameters_of(self)
+            parameters = self.__dict__[PARAMETERS]
             weight, bias = (parameters["weight"], parameters["bias"]) if given is None else (given.weight, given.bias)
         except KeyError:  # parametrized, or replicated
             weight, bias = self.weight, self.bias

@@ -248,12 +248,7 @@ class SparseConvTensor:
         """A new tensor with these features, and the same `indices` and `indice_dict` objects."""
         if is_dynamo_compiling():
             return symbolic().replace_feature(self, feature)
-        out = object.__new__(type(self))
-        state = self.__dict__.copy()
-        state["_features"] = feature
-        state["_shape"] = self._shape[:]
-        out.__dict__ = state
-        return out
+        return _C.with_features(self, feature)
 
     def shadow_copy(self) -> Self:
         """A new tensor with the same `features`, `indices` and `indice_dict` objects."""

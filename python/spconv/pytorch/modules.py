@@ -15,10 +15,10 @@ from torch.fx import Proxy
 from torch.utils.hooks import RemovableHandle
 
 from spconv.pytorch._layers import backward_hooks
-from spconv.pytorch._layers.folding import calls_may_be_skipped, epilogue_at, takes_epilogue
+from spconv.pytorch._layers.folding import calls_may_be_skipped, epilogue_at, is_plain_natively, takes_epilogue
 from spconv.pytorch._layers.norm import normalize
 from spconv.pytorch._ops.backend import Backend, current, is_traced, symbolic
-from spconv.pytorch._torch_compat import children_of, is_plain, wrapped_by
+from spconv.pytorch._torch_compat import CHILDREN, children_of, is_plain, wrapped_by
 from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 if TYPE_CHECKING:
@@ -282,21 +282,24 @@ class SparseSequential(SparseModule):
     def _forward_fused(self, members: Iterable[Any], x: Any) -> Any:
         modules: list[Any] = [*members, None]
         at, end, inputs = 0, len(modules) - 1, self._inputs
-        if inputs is not None and is_dynamo_compiling():
-            inputs = None
+        plain: Callable[[Any], bool] = is_plain_natively
+        if is_dynamo_compiling():
+            plain, inputs = is_plain, None
         while at < end:
             module = modules[at]
             kind = type(module)
             at += 1
-            if not (isinstance(x, SparseConvTensor) and is_plain(module)):
+            if not (isinstance(x, SparseConvTensor) and plain(module)):
                 x = self._call(module, x)
+            elif kind is SparseSequential and inputs is None and kind.forward is _SEQUENTIAL_FORWARD:  # the usual block
+                x = module._forward_fused(module.__dict__[CHILDREN].values(), x)
             elif takes_epilogue(module):
                 if inputs is not None:
                     inputs[id(module)] = x._features.shape, x._shape, x.batch_size
-                norm, relu, at = epilogue_at(modules, at)
+                norm, relu, at = epilogue_at(modules, at, plain)
                 x = module._forward(x, None, norm, relu)
             elif kind is nn.BatchNorm1d:
-                _, relu, at = epilogue_at(modules, at - 1)
+                _, relu, at = epilogue_at(modules, at - 1, plain)
                 x = self._with_features(x, normalize(x.features, module, relu))
             elif not isinstance(module, SparseModule) or kind.__call__ is not _MODULE_CALL:
                 x = self._call(module, x)

@@ -64,7 +64,7 @@ def test_report_of_a_worked_scan(scan, capsys, device):
     assert "1 of the points" in report
     assert voxels_by_level(report) == VOXELS_BY_LEVEL
     assert "weights are random" in report
-    assert re.search(r"^\S+ +SubMConv3d\+BN\+ReLU +1 +2 +2 +[\d.]+ +[\d.]+ +- +\S+$", report, re.MULTILINE)
+    assert re.search(r"^\S+ +SubMConv3d\+BN\+ReLU +1 +2 +2 +[\d.]+ +[\d.]+ +- +\S+ +\S+$", report, re.MULTILINE)
     assert re.search(r"[\d.]+ ms forward and backward, synchronized", report)
     fused = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
     assert ("fused implicit GEMM" in report, "gather, GEMM, scatter-add" in report) == (fused, not fused)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from spconv.pytorch._torch_compat import has_global_hooks, is_plain
+from spconv._native import _C
+from spconv.pytorch._torch_compat import CALL_CHANGERS, has_global_hooks
 
 _NORM_FORWARD, _RELU_FORWARD, _MODULE_CALL = nn.BatchNorm1d.forward, nn.ReLU.forward, nn.Module.__call__
+
+is_plain_natively = partial(_C.has_none, CALL_CHANGERS)  # `is_plain`, for code that is not being traced
 
 
 class Part(IntEnum):
@@ -49,7 +53,9 @@ def takes_epilogue(module: Any) -> bool:
     )
 
 
-def epilogue_at(modules: list[Any], at: int) -> tuple[nn.BatchNorm1d | None, bool, int]:
+def epilogue_at(
+    modules: list[Any], at: int, is_plain: Callable[[Any], bool]
+) -> tuple[nn.BatchNorm1d | None, bool, int]:
     """The norm and the ReLU that start at this position, and the position after them. The list ends in None."""
     norm, relu = None, False
     if type(modules[at]) is nn.BatchNorm1d and is_plain(modules[at]):

@@ -36,7 +36,7 @@ class Backend(Builder):
         try:
             return body(self, *args)
         except RuntimeError as error:
-            _explain_func_transform(error)
+            explain_func_transform(error)
             raise
 
     def function(self, body: Callable[..., _Result], *args: Any) -> _Result:
@@ -51,7 +51,7 @@ class Backend(Builder):
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            _explain_func_transform(error)
+            explain_func_transform(error)
             raise
 
     def voxelize(self, layer: Voxelize, points: Any) -> SparseConvTensor:
@@ -126,7 +126,7 @@ def symbolic() -> Symbolic:
     return SYMBOLIC
 
 
-def _explain_func_transform(error: RuntimeError) -> None:
+def explain_func_transform(error: RuntimeError) -> None:
     if has_func_transform():
         raise RuntimeError(
             "sparse layers cannot run inside torch.func transforms (grad, vjp, jvp, vmap). Use torch.autograd.grad, "

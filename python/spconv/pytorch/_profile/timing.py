@@ -17,7 +17,6 @@ from spconv.pytorch._ops.backend import EAGER, Backend, thread
 from spconv.pytorch._ops.operations import Convolve, Densify, Operation
 from spconv.pytorch._profile.report import Report, Row
 from spconv.pytorch._sparse.sites import SiteSet
-from spconv.pytorch._sparse.window import Window
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 
@@ -87,12 +86,12 @@ class Timing(Backend):
     def build_sites(self, indices: Tensor, shape: list[int], batch_size: int) -> SiteSet:
         return self.building(EAGER.build_sites, indices, shape, batch_size)
 
-    def start_rulebook(self, sites: SiteSet, window: Window) -> Callable[[], _C.Rulebook]:
+    def start_rulebook(self, sites: SiteSet, geometry: _C.Geometry) -> Callable[[], _C.Rulebook]:
         """The search runs during an earlier layer, but belongs to the one that will finish it, if any does."""
         if self._layer is None:
-            return EAGER.start_rulebook(sites, window)
+            return EAGER.start_rulebook(sites, geometry)
         with self._rulebook_span(self._layer, self._unused) as span:
-            finish = EAGER.start_rulebook(sites, window)
+            finish = EAGER.start_rulebook(sites, geometry)
 
         def finish_and_charge() -> _C.Rulebook:
             if self._layer is not None:

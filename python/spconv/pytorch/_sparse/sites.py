@@ -18,7 +18,7 @@ from torch import Tensor
 from spconv._native import _C
 from spconv.pytorch._sparse.checks import check_grid, check_rows
 from spconv.pytorch._sparse.recomputation import changed_input
-from spconv.pytorch._sparse.window import Window, window_of
+from spconv.pytorch._sparse.window import SUBMANIFOLD, Window, geometry_of, window_of
 from spconv.pytorch._torch_compat import is_in_backward, version_of
 
 _Built = TypeVar("_Built")
@@ -34,9 +34,9 @@ class Builder:
         """Calls a function that makes a rulebook."""
         return build(*args)
 
-    def start_rulebook(self, sites: SiteSet, window: Window) -> Callable[[], _C.Rulebook]:
+    def start_rulebook(self, sites: SiteSet, geometry: _C.Geometry) -> Callable[[], _C.Rulebook]:
         """Queues the search for new sites, and returns what finishes the rulebook."""
-        return _C.RulebookBuilder(sites.native, window.native).finish
+        return _C.RulebookBuilder(sites.native, geometry).finish
 
 
 _PLAIN = Builder()
@@ -50,10 +50,10 @@ class Forecast:
     the model is written. A wrong forecast costs one unused search, and results never depend on it.
     """
 
-    __slots__ = ("window",)
+    __slots__ = ("geometry",)
 
     def __init__(self) -> None:
-        self.window: Window | None = None
+        self.geometry: _C.Geometry | None = None
 
 
 class SiteSet:
@@ -88,10 +88,10 @@ class SiteSet:
         self.shape = native.shape
         self.batch_size = batch_size
         self.samples: Any = None  # the toolbox's, once it has sorted the rows by sample
-        self._rulebooks: dict[Window, _C.Rulebook] = {}
+        self._rulebooks: dict[_C.Geometry, _C.Rulebook] = {}
         # Weak, or a network's input would keep the rulebooks of every level alive.
-        self._children: dict[Window, weakref.ref[SiteSet]] = {}
-        self._started: dict[Window, Callable[[], _C.Rulebook]] = {}
+        self._children: dict[_C.Geometry, weakref.ref[SiteSet]] = {}
+        self._started: dict[_C.Geometry, Callable[[], _C.Rulebook]] = {}
         self._forecast: Forecast | None = None
 
     @staticmethod
@@ -114,24 +114,25 @@ class SiteSet:
         self, window: Window, forecast: Forecast | None = None, builder: Builder = _PLAIN
     ) -> tuple[_C.Rulebook, SiteSet]:
         """The window's rulebook on these sites, and its output sites."""
-        if window.is_submanifold:
-            rulebook = self._rulebooks.get(window)
+        geometry = geometry_of(window)  # one for each window, and quicker to hash
+        if window.kind == SUBMANIFOLD:
+            rulebook = self._rulebooks.get(geometry)
             if rulebook is None:
                 if self._forecast is None and forecast is not None:
                     self._look_ahead(forecast, builder)
-                rulebook = self._rulebooks[window] = builder.building(_C.Rulebook, self.native, window.native)
+                rulebook = self._rulebooks[geometry] = builder.building(_C.Rulebook, self.native, geometry)
             return rulebook, self
 
-        known = self._children.get(window)
+        known = self._children.get(geometry)
         child = None if known is None else known()
         if child is None:
-            finish = self._started.pop(window, None)
-            rulebook = builder.building(_C.Rulebook, self.native, window.native) if finish is None else finish()
+            finish = self._started.pop(geometry, None)
+            rulebook = builder.building(_C.Rulebook, self.native, geometry) if finish is None else finish()
             child = SiteSet(rulebook.output_sites, self.batch_size)
             child.origin = rulebook
-            self._children[window] = weakref.ref(child)
-            if self._forecast is not None and self._forecast.window is None:
-                self._forecast.window = window
+            self._children[geometry] = weakref.ref(child)
+            if self._forecast is not None and self._forecast.geometry is None:
+                self._forecast.geometry = geometry
             if forecast is not None:
                 child._look_ahead(forecast, builder)
         return child.origin, child
@@ -144,11 +145,11 @@ class SiteSet:
 
     def _look_ahead(self, forecast: Forecast, builder: Builder) -> None:
         # The forecast is used up, and whichever layer does come next renews it.
-        window, forecast.window = forecast.window, None
+        geometry, forecast.geometry = forecast.geometry, None
         self._forecast = forecast
-        if window is not None:
+        if geometry is not None:
             try:  # noqa: SIM105 (contextlib.suppress would cost a microsecond)
-                self._started[window] = builder.start_rulebook(self, window)
+                self._started[geometry] = builder.start_rulebook(self, geometry)
             except (ValueError, RuntimeError):
                 pass  # if that layer is reached, it raises this itself
 

@@ -52,7 +52,7 @@ class Window(NamedTuple):
 
     @property
     def native(self) -> _C.Geometry:
-        return _geometry(self)
+        return geometry_of(self)
 
     def output_shape(self, shape: list[int]) -> list[int]:
         """For sizes that may be symbols. Unlike `native.output_shape`, it does not refuse an axis with no room."""
@@ -71,7 +71,7 @@ _interned = Window  # stored pickles call this
 
 
 @cache
-def _geometry(window: Window) -> _C.Geometry:
+def geometry_of(window: Window) -> _C.Geometry:
     if max(abs(size) for sizes in window[1:] for size in sizes) >= 2**63:  # the core checks all that it can be told
         raise ValueError(f"a window's sizes must be below 2^31, got {describe(window)}")
     return _C.Geometry(*window)

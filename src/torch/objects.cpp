@@ -1,0 +1,58 @@
+#include "objects.h"
+
+#include <memory>
+
+namespace spconv::pytorch {
+
+namespace {
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Owned = std::unique_ptr<PyObject, Release>;
+
+bool takes_two(Py_ssize_t count) {
+  if (count != 2) PyErr_SetString(PyExc_TypeError, "expected two arguments");
+  return count == 2;
+}
+
+PyObject* has_none(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  if (!takes_two(count)) return nullptr;
+  const Py_ssize_t names = PyTuple_Size(arguments[0]);
+  const Owned state(names < 0 ? nullptr : PyObject_GenericGetDict(arguments[1], nullptr));
+  if (!state) return nullptr;
+  for (Py_ssize_t i = 0; i < names; ++i) {
+    PyObject* value = PyDict_GetItem(state.get(), PyTuple_GET_ITEM(arguments[0], i));
+    if (value != nullptr && !(PyDict_Check(value) && PyDict_GET_SIZE(value) == 0)) Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
+}
+
+PyObject* with_features(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  static PyObject* const features = PyUnicode_InternFromString("_features");
+  static PyObject* const shape = PyUnicode_InternFromString("_shape");
+  if (!takes_two(count)) return nullptr;
+  const Owned own(PyObject_GenericGetDict(arguments[0], nullptr));
+  const Owned state(own ? PyDict_Copy(own.get()) : nullptr);
+  const Owned sizes(state ? PyObject_GetItem(state.get(), shape) : nullptr);
+  const Owned copy(sizes ? PySequence_List(sizes.get()) : nullptr);
+  PyTypeObject* type = Py_TYPE(arguments[0]);
+  Owned out(copy ? type->tp_alloc(type, 0) : nullptr);
+  const bool is_made = out && PyDict_SetItem(state.get(), features, arguments[1]) == 0 &&
+                       PyDict_SetItem(state.get(), shape, copy.get()) == 0 &&
+                       PyObject_GenericSetDict(out.get(), state.get(), nullptr) == 0;
+  return is_made ? out.release() : nullptr;
+}
+
+template <class Function>
+PyCFunction entry(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+PyMethodDef functions[] = {{"has_none", entry(has_none), METH_FASTCALL, nullptr},
+                           {"with_features", entry(with_features), METH_FASTCALL, nullptr},
+                           {}};
+}  // namespace
+
+bool define_objects(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+
+}  // namespace spconv::pytorch
