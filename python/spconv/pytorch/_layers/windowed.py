@@ -36,9 +36,14 @@ class Plan:
 
     def __init__(self, layer: WindowedLayer) -> None:
         for name, least in zip(_SIZES, (1, 1, 0, 1, 0), strict=True):
-            if min(getattr(layer, name)) < least and not (layer.subm and name in ("stride", "padding")):
+            # A size that is not read costs a compiled model no guards.
+            if name in ("stride", "padding") and layer.subm:
+                continue
+            if name == "output_padding" and not layer.transposed and is_dynamo_compiling():
+                continue
+            if min(getattr(layer, name)) < least:
                 raise ValueError(f"{name} must be at least {least} on every axis, got {getattr(layer, name)}")
-            if max(getattr(layer, name)) >= 2**31 and not (layer.subm and name in ("stride", "padding")):
+            if max(getattr(layer, name)) >= 2**31:
                 raise ValueError(f"{name} must be below 2^31 on every axis, got {getattr(layer, name)}")
         check_taps(layer.kernel_size)
         self.live_sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.output_padding
@@ -169,8 +174,8 @@ class WindowedLayer(SparseModule):
         else:
             plan = self._plan
             note_read(x)
-        if plan is None or plan.sizes != plan.live_sizes:
-            plan = self._current_plan()
+            if plan is None or plan.sizes != plan.live_sizes:
+                plan = self._current_plan()
         if not isinstance(x, SparseConvTensor):
             advice = ". For torch.fx, make sparse layers leaves, in is_leaf_module" if isinstance(x, Proxy) else ""
             raise TypeError(f"{type(self).__name__} takes a SparseConvTensor, got {type(x).__name__}{advice}")
