@@ -1,6 +1,6 @@
 # make demo [SCAN=file]   run a detection backbone on a scan, or on a generated street
 # make test               GoogleTest, the C++ example against the installed package, and pytest
-# make quick              the Python tests that start no process and no compiler
+# make quick              the Python tests that are not marked slow
 # make docs               the generated reference and figure
 # make lint               ruff, mypy, clang-format and clang-tidy
 # make test-stacks        the oldest and the newest Python, PyTorch and CUDA; needs micromamba

@@ -11,6 +11,8 @@ from cases import assert_same_bits
 from spconv import models
 from spconv._demo.street import street_scan
 
+pytestmark = pytest.mark.slow
+
 NETWORKS = {
     "second": (models.SECOND, 41),
     "centerpoint": (models.CenterPoint, 41),

@@ -30,6 +30,8 @@ from torch import nn
 
 import spconv.pytorch as sp
 
+pytestmark = pytest.mark.slow
+
 
 def rulebook(sites, kind, kernel, stride=1, padding=0, dilation=1, output_padding=0, name=None):
     sizes = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}

@@ -26,6 +26,8 @@ import spconv.pytorch as sp
 from spconv import models
 from spconv.__main__ import _main
 
+pytestmark = pytest.mark.slow
+
 onnx = pytest.importorskip("onnx")
 GRID = [48, 16, 18]
 SHARE = 4 * torch.finfo(torch.float16).eps  # the file's weights are rounded, with their norms folded in

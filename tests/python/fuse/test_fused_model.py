@@ -79,6 +79,7 @@ def test_copy_is_fused_and_has_its_own_weights(duplicate, device):
     assert_agree(twin, model, device)
 
 
+@pytest.mark.slow
 def test_saved_model_opens_in_a_new_process(tmp_path):
     fused, x = sp.fuse(prepared(sp.SparseSequential(conv(), nn.SyncBatchNorm(C), sp.SparseReLU()))), scan()
     torch.save((fused, x, fused(x).features), tmp_path / "model.pt")
@@ -132,6 +133,7 @@ def test_bare_layer_and_bad_argument():
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+@pytest.mark.slow
 def test_fused_model_compiles_whole(device):
     torch.compiler.reset()
     model = prepared(sp.SparseSequential(Block(True), sp.SparseConv3d(C, C, 3, 2), nn.BatchNorm1d(C)), device)

@@ -10,6 +10,8 @@ import spconv.pytorch as sp
 from cases import assert_same_bits, random_sites
 from spconv.models import DOPSUNet, MinkUNet
 
+pytestmark = pytest.mark.slow
+
 SHAPE = [8, 12, 8]
 MODELS = {"minkunet": lambda: MinkUNet(3, (4, 4, 6), (6, 4)), "dops": lambda: DOPSUNet(3, (4, 4, 6))}
 ROWS = [(200, 120), (0, 160), (160, 0)]  # of each rank, in steps that follow one another

@@ -224,6 +224,7 @@ def distributed_step(rank, device, folder):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_a_rank_without_voxels(device, tmp_path):
     multiprocessing.spawn(distributed_step, (device, tmp_path), nprocs=2)
     gradients = [torch.load(tmp_path / str(rank), weights_only=True) for rank in range(2)]

@@ -211,6 +211,7 @@ def test_norm_residual_and_relu_join_the_one_native_call(shape, kernel, dtype, d
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+@pytest.mark.slow
 def test_compiled(device):
     torch.compiler.reset()
     layers = sp.SubMConv3d(8, 8, 3, groups=8), sp.SubMConv3d(8, 16, 1, groups=2), sp.SparseConv3d(16, 8, 2, 2, groups=4)

@@ -248,6 +248,7 @@ def seeded_step(device):
         return outcome(net, sparse(random_sites(5000, (10, 40, 40), device=device), 32))
 
 
+@pytest.mark.slow
 def test_another_process_gets_the_same_bits(device, tmp_path):
     code = (
         "import sys; sys.path[:0] = sys.argv[3:]; import torch, test_hard_inputs as t; "

@@ -179,10 +179,12 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
 
 
+@pytest.mark.slow
 def test_forked_workers() -> None:
     subprocess.run([sys.executable, "-c", FORKED], check=True)
 
 
+@pytest.mark.slow
 def test_pickles_and_spawned_workers() -> None:
     points, generator = cloud(300), utils.VoxelGenerator(SIZE, RANGE, 3, 50)
     expected = by_loop(points, SIZE, RANGE, 50, 3)[:3]

@@ -88,6 +88,7 @@ def test_eager(name, device, monkeypatch):
 
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
 @every_operation
+@pytest.mark.slow
 def test_symbolic(name, device):
     torch.compiler.reset()
     model, x = model_of(name, device), scan(device)

@@ -7,6 +7,8 @@ from cases import random_sites
 from spconv._native import _C
 from spconv.pytorch._ops.operators import ops
 
+pytestmark = pytest.mark.slow
+
 needs_opcheck = pytest.mark.skipif(torch.__version__ < (2, 11), reason="the operators enter graphs from PyTorch 2.11")
 
 KINDS = {"subm": _C.SUBMANIFOLD, "regular": _C.REGULAR, "transposed": _C.TRANSPOSED}

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import spconv.pytorch as sp
@@ -30,6 +31,7 @@ def first_calls():
         assert first == operators(rows)
 
 
+@pytest.mark.slow
 def test_first_calls_neither_compile_nor_search():
     code = "import sys; sys.path[:0] = sys.argv[1:]; import test_speed; test_speed.first_calls()"
     folders = [*map(str, Path(__file__).parents[:2]), str(Path(sp.__file__).parents[2])]

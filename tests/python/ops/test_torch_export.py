@@ -123,6 +123,8 @@ def test_saved_program_runs_in_a_new_process(tmp_path):
     torch.save([(tensors(x), tensors(model(x))) for x in other_scans("cpu")], tmp_path / "cases.pt")
     code = f"""
 import torch, spconv.pytorch as sp
+
+pytestmark = pytest.mark.slow
 program = torch.export.load("{tmp_path}/net.pt2").module()
 for inputs, expected in torch.load("{tmp_path}/cases.pt"):
     y = program(sp.SparseConvTensor(*inputs, {SHAPE}, 2))
@@ -240,7 +242,6 @@ def test_tables_join_branches(table, strict):
 
 
 @needs_tracing
-@pytest.mark.slow
 def test_an_aotinductor_package_runs(device, tmp_path):
     model = OnTensors(Net()).to(device, torch.float64).eval()
     with torch.no_grad():

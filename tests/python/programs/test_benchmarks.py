@@ -11,6 +11,8 @@ import pytest
 import spconv.pytorch
 from spconv._demo.street import street_scan
 
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 

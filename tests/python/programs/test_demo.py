@@ -14,6 +14,8 @@ from spconv.__main__ import _main
 from spconv._demo.scan import place_on_grid
 from spconv._demo.street import GROUND, RANGE, street_scan
 
+pytestmark = pytest.mark.slow
+
 # Voxels are 0.1 x 0.1 x 0.2 m from (-76.8, -76.8, -4). The first two points share one, and the last is out of reach.
 # The cells (z, y, x) are (16, 768, 768) and (16, 768, 801). With padding, an odd coordinate reaches two sites of the
 # next level; without it, as for z from level 3 on, an even one does.

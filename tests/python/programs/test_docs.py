@@ -10,6 +10,8 @@ import torch
 import spconv.pytorch as sp
 from spconv._demo.street import street_scan
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = runpy.run_path(str(ROOT / "docs" / "reference.py"))

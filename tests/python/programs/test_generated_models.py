@@ -16,6 +16,8 @@ import generated
 import spconv.pytorch as sp
 from cases import random_sites, sparse
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = os.environ.get("SPCONV_EXAMPLE")
 FACTOR = int(os.environ.get("SPCONV_TEST_MODELS", "1"))
 

@@ -17,6 +17,8 @@ import torch
 from cases import assert_same_bits
 from spconv._demo.street import labelled_street_scan
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("tqdm")
 image = pytest.importorskip("matplotlib.image")
 

@@ -10,6 +10,8 @@ import spconv.pytorch as sp
 from cases import KEY, assert_same_bits, outcome, random_sites, sparse
 from spconv.pytorch import utils
 
+pytestmark = pytest.mark.slow
+
 needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="layers enter graphs from PyTorch 2.11")
 
 
@@ -37,7 +39,6 @@ class Everything(nn.Module):
 
 
 @needs_tracing
-@pytest.mark.slow
 def test_one_graph_serves_any_rows(device):
     torch.compiler.reset()
     model = Everything().to(device, torch.float64)

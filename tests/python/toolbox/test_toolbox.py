@@ -314,6 +314,7 @@ EAGER_ONLY = ["quantize-mean", "quantize-max", "from-points", "split", "prune", 
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.slow
 def test_compiling_without_fullgraph_changes_no_bit(name):
     operation, x = OPERATIONS[name](), sparse(random_sites())
     torch.compiler.reset()
