@@ -16,6 +16,7 @@ import spconv
 import spconv.pytorch as sp
 from cases import KEY, LAYERS, assert_same, assert_same_bits, listed, random_sites, sparse, values
 
+pytestmark = pytest.mark.slow
 needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
 both_modes = pytest.mark.parametrize("strict", [False, True], ids=["default", "strict"])
 SHAPE = [7, 7, 8]
@@ -123,8 +124,6 @@ def test_saved_program_runs_in_a_new_process(tmp_path):
     torch.save([(tensors(x), tensors(model(x))) for x in other_scans("cpu")], tmp_path / "cases.pt")
     code = f"""
 import torch, spconv.pytorch as sp
-
-pytestmark = pytest.mark.slow
 program = torch.export.load("{tmp_path}/net.pt2").module()
 for inputs, expected in torch.load("{tmp_path}/cases.pt"):
     y = program(sp.SparseConvTensor(*inputs, {SHAPE}, 2))
