@@ -3,9 +3,13 @@
 #include <algorithm>
 
 #include "bytes.h"
+#include "choices.h"
 #include "cuda_entry.h"
 #include "dataflow.h"
+#include "implied.h"
+#include "portable/portable.h"
 #include "require.h"
+#include "tuning.h"
 
 namespace spconv {
 
@@ -42,10 +46,12 @@ Kernel kernel_for(const Context& context, const Convolution& conv, int in_channe
   const Kernel each = ungrouped_kernel(context, conv, in, out);
   if (groups == 1) return each;
   // A product for each group costs the CPU next to nothing. On a GPU it costs a few launches, or a few for each tap.
-  const int least = !context.is_cuda() ? 5 * 5 : each == Kernel::kGatherScatter ? 16 * 16 : 8 * 8;
-  // The GPU's depthwise kernel takes a group that fills 16 bytes, up to 32 taps.
-  const bool fills_a_pack =
-      context.is_cuda() && in == out && in * size_of(conv.dtype) == 16 && conv.rulebook->taps() <= 32;
+  const int least = !context.is_cuda()               ? tuning::kLeastGroupWeightsOnCpu
+                    : each == Kernel::kGatherScatter ? tuning::kLeastGroupWeightsWithBlas
+                                                     : tuning::kLeastGroupWeights;
+  // The GPU's depthwise kernel takes a group that fills 16 bytes, if the taps are few.
+  const bool fills_a_pack = context.is_cuda() && in == out && in * size_of(conv.dtype) == 16 &&
+                            conv.rulebook->taps() <= tuning::kMostTapsForPackedGroups;
   return in * out < least || fills_a_pack || conv.kernel == Kernel::kDepthwise ? Kernel::kDepthwise : each;
 }
 
@@ -55,12 +61,30 @@ int bundle_for(const Context& context, const Convolution& conv) {
   const int widest = std::max(conv.in_channels, conv.out_channels) / conv.groups;
   const bool fused = ungrouped_kernel(context, conv, widest, widest) != Kernel::kGatherScatter;
   const bool tensor_cores = fused && size_of(conv.dtype) == 2;
-  const int bundle = std::max((tensor_cores ? 128 : 32) / widest, 1);
+  const int bundle = std::max((tensor_cores ? tuning::kBundleChannelsIn16Bits : tuning::kBundleChannels) / widest, 1);
   if (chosen_kernel(context, conv) != Kernel::kDepthwise) return bundle;
   if (conv.kernel == Kernel::kDepthwise) return 0;
   // Several bundles must be copied out, which the depthwise kernel beats on groups of one channel.
   if (widest == 1) return tensor_cores && conv.groups <= bundle ? bundle : 0;
   return fused || !context.is_cuda() ? bundle : 0;
+}
+
+void slab_by_slab(const Context& context, const Convolution& conv, const Product& whole) {
+  const Table& table = whole.table;
+  const int64_t slabs = std::max<int64_t>(slabs_for(table.taps(), table.rows(), table.source_rows()), 1);
+  const auto start_of = [&](int64_t slab) {
+    return std::min(Table::pitch_for(slab * table.rows() / slabs), table.rows());
+  };
+  for (int64_t slab = 0; slab < slabs; ++slab) {
+    const int64_t first = start_of(slab);
+    const int64_t rows = start_of(slab + 1) - first;
+    if (rows == 0) continue;
+    const int64_t offset = first * whole.weight.out_channels * size_of(conv.dtype);
+    Epilogue epilogue = whole.epilogue;
+    if (epilogue.residual != nullptr) epilogue.residual = static_cast<const std::byte*>(epilogue.residual) + offset;
+    const Table part(implied_entries(context, table, first, rows), table.taps(), rows, table.source_rows());
+    multiply(context, conv, {part, whole.x, whole.weight, static_cast<std::byte*>(whole.y) + offset, epilogue});
+  }
 }
 
 // Runs from the rulebook's inputs to its outputs, or back.
@@ -73,13 +97,17 @@ void run(const Context& context, const Convolution& conv, bool reversed, const v
 
   const Product product{table, x, weight, y, epilogue};
   if (reversed && rulebook.submanifold().first_row) return multiply_with_site_sums(context, conv, product);
-  multiply(context, conv, product);
+  table.implied_by() != nullptr ? slab_by_slab(context, conv, product) : multiply(context, conv, product);
 }
 }  // namespace
 
 void detail::multiply(const Context& context, const Convolution& conv, const Product& product) {
   const Weight& weight = product.weight;
   const Kernel kernel = kernel_for(context, conv, weight.in_channels, weight.out_channels, weight.groups);
+  if (kernel != Kernel::kNarrow && kernel != Kernel::kMma && kernel != Kernel::kWgmma) {  // these say more themselves
+    print_choice("product", product.table.rows(), weight.taps, weight.in_channels, weight.out_channels,
+                 name_of(kernel));
+  }
   if (kernel == Kernel::kDepthwise) return depthwise(context, conv, product);
   if (weight.groups > 1) return group_by_group(context, conv, product);
   if constexpr (cuda::kBuilt) {
@@ -126,18 +154,31 @@ void weight_gradient(const Context& context, const Convolution& conv, const void
     adjoint.weight_is_transposed = false;
     return weight_gradient(context, adjoint, /*x=*/y_grad, /*y_grad=*/x, weight_grad);
   }
+  if (const Rulebook* opposite = conv.rulebook->opposite()) {  // which has the same pairs, in less room
+    Convolution same = conv;
+    same.rulebook = opposite;
+    same.inverse = !conv.inverse;
+    return weight_gradient(context, same, x, y_grad, weight_grad);
+  }
   if (conv.x_rows() == 0 || conv.y_rows() == 0) {
     const int64_t size = int64_t{conv.out_channels} * conv.rulebook->taps() * (conv.in_channels / conv.groups);
     return fill_bytes(context, weight_grad, 0, size * size_of(conv.weight_dtype));
   }
   const WeightProduct product{x, y_grad, weight_grad};
+  const auto print = [&](Kernel kernel) {
+    print_choice("weight gradient", conv.rulebook->output_rows(), conv.rulebook->taps(), conv.in_channels,
+                 conv.out_channels, name_of(kernel));
+  };
   if (conv.groups > 1) {
     const int bundle = bundle_for(context, conv);
-    return bundle == 0 ? depthwise(context, conv, product) : bundle_by_bundle(context, conv, product, bundle);
+    if (bundle > 0) return bundle_by_bundle(context, conv, product, bundle);
+    print(Kernel::kDepthwise);
+    return depthwise(context, conv, product);
   }
   if constexpr (cuda::kBuilt) {
     if (chosen_kernel(context, conv) != Kernel::kGatherScatter) return cuda::fused(context, conv, product);
   }
+  print(Kernel::kGatherScatter);
   gather_scatter(context, conv, product);
 }
 

@@ -1,7 +1,9 @@
 #include "bytes.h"
 #include "cuda_entry.h"
+#include "implied.h"
 #include "require.h"
 #include "spconv/rulebook.h"
+#include "tuning.h"
 
 namespace spconv {
 
@@ -38,12 +40,13 @@ const int32_t* Table::entries(const Context& context) const {
   return entries_.on(context);
 }
 
-Buffer<int32_t> Table::entries_for_now([[maybe_unused]] const Context& context, int taps) const {
+Buffer<int32_t> Table::entries_for_now(const Context& context, int taps) const {
   detail::require(taps >= 1 && taps <= taps_, "the table has ", taps_, " taps; ", taps, " were asked for");
   const std::lock_guard lock(mutex_);
   if constexpr (cuda::kBuilt) {
     if (!entries_ && sorted_.order) return cuda::restore_entries(context.for_sites(), *this, sorted_, taps);
   }
+  if (!entries_ && implied_by_ != nullptr) return detail::implied_entries(context.for_sites(), *this, 0, rows_);
   return entries_;
 }
 
@@ -69,8 +72,10 @@ const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context&
   const std::lock_guard lock(mutex_);
   if (sorted_.order) return &sorted_;
   if constexpr (cuda::kBuilt) {
-    const int passes = (std::min(taps_, 32) + 8) / 9;
-    const double cost = 14 + 8 * passes + static_cast<double>(rows_) * (4 + taps_) * 4e-6;
+    const int passes = (std::min(taps_, 32) + 8) / 9;  // of nine bits each
+    const double words = static_cast<double>(rows_) * (tuning::kSortWordsPerRow + taps_);
+    const double cost =
+        tuning::kSortMicroseconds + tuning::kSortPassMicroseconds * passes + words * tuning::kSortMicrosecondsPerWord;
     const double gain = forgone_ + uses * saving;
     forgone_ += saving;
     if (context.is_cuda() && rows_ > 0 && !tried_sorting_ && gain > cost) {

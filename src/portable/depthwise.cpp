@@ -9,6 +9,7 @@
 #include "dataflow.h"
 #include "portable/for_each.h"
 #include "portable/pair_lists.h"
+#include "tuning.h"
 
 namespace spconv::detail {
 
@@ -237,15 +238,13 @@ struct AddFolds {
 template <class T, int N>
 void run(const Context& context, const Convolution& conv, const WeightProduct& product) {
   using W = Wide<T>;
-  constexpr int kThreads = 96 * 1024;  // about what a large GPU runs at once
-  constexpr int kEntriesPerSplit = 256;
   const Table& table = conv.rulebook->table();
   const PairLists pairs(context, table, conv.inverse);
   const int taps = table.taps();
   const int group_in = conv.in_channels / conv.groups;
   const int width = conv.out_channels * group_in;
-  const auto spare =
-      static_cast<int>(std::min<int64_t>(kThreads / (width / N), table.rows() * taps / kEntriesPerSplit));
+  const auto spare = static_cast<int>(std::min<int64_t>(tuning::kDepthwiseThreads / (width / N),
+                                                        table.rows() * taps / tuning::kEntriesPerDepthwiseSplit));
   const int64_t splits = taps + spare;
 
   const Buffer<int32_t> starts(context, taps + 1);

@@ -1,5 +1,6 @@
 #include "spconv/rulebook.h"
 
+#include "implied.h"
 #include "portable/for_each.h"
 #include "portable/index_build.h"
 #include "portable/scalar.h"
@@ -124,6 +125,38 @@ struct EnterInput {
   }
 };
 
+// The same for the opposite rulebook, whose rows are these inputs.
+struct ListOutputs {
+  ReachedKeys keys;
+  SiteIndex inputs, outputs;
+  int64_t pitch;
+  int32_t* entries;
+  int32_t* output_coordinates;
+
+  SPCONV_HD void operator()(int64_t row) const {
+    const Site own = keys.input.load(keys.coordinates, row);
+    if (!keys.input.holds(own) || inputs.row(keys.input.key(own)) != row) return;
+    const Space& space = keys.window.output;
+    keys.reach(row, [&](int tap, const Site& site) {
+      const int32_t output = outputs.row(space.key(site));
+      entries[tap * pitch + row] = output;
+      space.store(output_coordinates, output, site);
+    });
+  }
+};
+
+struct ReverseSlab {
+  const int32_t* reverse;
+  int64_t reverse_pitch;
+  int64_t first, rows;
+  int32_t* entries;
+
+  SPCONV_HD void operator()(int64_t source, int tap) const {
+    const int64_t row = reverse[tap * reverse_pitch + source] - first;
+    if (row >= 0 && row < rows) entries[tap * Table::pitch_for(rows) + row] = static_cast<int32_t>(source);
+  }
+};
+
 struct Reverse {
   const int32_t* entries;
   int64_t rows, pitch;
@@ -178,6 +211,14 @@ std::shared_ptr<Rulebook> build_submanifold(const Context& context, std::shared_
 }
 }  // namespace
 
+Buffer<int32_t> detail::implied_entries(const Context& context, const Table& table, int64_t first, int64_t rows) {
+  const Table& reverse = *table.implied_by();
+  Buffer<int32_t> entries = empty_entries(context, table.taps(), rows);
+  for_each_layer(context, reverse.rows(), table.taps(),
+                 ReverseSlab{reverse.entries(context), reverse.pitch(), first, rows, entries.on(context)});
+  return entries;
+}
+
 std::shared_ptr<Rulebook> Rulebook::build(const Context& context, std::shared_ptr<const Sites> input,
                                           const Geometry& geometry, const Capacity* capacity) {
   require(input != nullptr, "a rulebook needs input sites");
@@ -196,8 +237,12 @@ Rulebook::Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output
       input_count_(std::move(input_count)) {}
 
 const Table& Rulebook::reverse_table(const Context& caller) const {
+  if (opposite_) return opposite_->table();
   const Context& context = caller.for_sites();
   const std::lock_guard lock(mutex_);
+  if (!reverse_ && !table_.count() && !input_count_ && is_worth_implying(taps(), input_rows(), output_rows())) {
+    reverse_ = std::make_unique<Table>(&table_);
+  }
   if (reverse_) return *reverse_;
   require(submanifold_.centre < 0 || !table_.count(),
           "sites with a capacity are for inference: a submanifold table on them has no reverse");
@@ -232,11 +277,20 @@ std::shared_ptr<Rulebook> RulebookBuilder::finish(const Context& caller) const {
   output->coordinates_ = {context, rows * (1 + output->grid().ndim())};
 
   const int taps = geometry_.taps();
-  Buffer<int32_t> entries = empty_entries(context, taps, rows);
   const ReachedKeys keys{input_->coordinates(context),
                          {input_->rows(), input_->count().on(context)},
                          Space(input_->grid()),
                          Window(geometry_, output->grid())};
+  if (!output->count() && is_worth_implying(taps, rows, input_->rows())) {
+    Buffer<int32_t> entries = empty_entries(context, taps, input_->rows());
+    for_each(context, input_->rows(),
+             ListOutputs{keys, input_->index(context), output->index(context), Table::pitch_for(input_->rows()),
+                         entries.on(context), output->coordinates_.on(context)});
+    auto opposite = std::make_shared<const Rulebook>(context.device(), std::move(entries), taps, input_->rows(), rows,
+                                                     Rulebook::Submanifold{});
+    return std::make_shared<Rulebook>(std::move(opposite), std::move(output));
+  }
+  Buffer<int32_t> entries = empty_entries(context, taps, rows);
   for_each(context, input_->rows(),
            EnterInput{keys, output->index(context), Table::pitch_for(rows), entries.on(context),
                       output->coordinates_.on(context)});

@@ -23,7 +23,8 @@ class Rulebooks : public WithLayers {
       ASSERT_EQ(counts[tap], counts[mirror]);
       for (int64_t row = 0; row < table.rows(); ++row) {
         const int32_t source = entries[tap * table.pitch() + row];
-        if (source >= 0) ASSERT_EQ(entries[mirror * table.pitch() + source], row);
+        if (source < 0) continue;
+        ASSERT_EQ(entries[mirror * table.pitch() + source], row);
       }
     }
     counts.resize(table.lists());
