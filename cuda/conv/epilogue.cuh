@@ -3,8 +3,7 @@
 
 #include "conv/problem.h"
 #include "portable/affine.h"
-#include "ptx/mma.cuh"
-#include "ptx/warp.cuh"
+#include "ptx/store.cuh"
 
 namespace spconv::cuda {
 
@@ -57,58 +56,6 @@ __device__ __forceinline__ void apply_relu(float* pair) {
   pair[1] = relu(pair[1]);
 }
 
-// Among four adjacent lanes, lane t ends with everyone's value t.
-__device__ __forceinline__ void transpose_in_quad(uint32_t (&values)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = (threadIdx.x & bit) != 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? values[i] : values[i + bit], bit);
-      values[i] = upper ? received : values[i];
-      values[i + bit] = upper ? values[i + bit] : received;
-    }
-  }
-}
-
-// Stores 16 rows of kTiles * 8 columns. `rows` are the lane's two.
-template <class T, int kTiles>
-__device__ __forceinline__ void store_rows(const GatherGemm& problem, const float (&sums)[kTiles][4],
-                                           const int (&rows)[2], int first_column) {
-  const int t = threadIdx.x % 4;
-  const int columns = problem.y_pitch - first_column;
-  const auto y_at = [&](int row) { return static_cast<T*>(problem.y) + int64_t{row} * problem.y_pitch + first_column; };
-  if constexpr (sizeof(T) == 4) {
-#pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      const int half = i / kTiles;
-      const int tile = i % kTiles;
-      if (rows[half] >= problem.rows || 8 * tile >= columns) continue;
-      *reinterpret_cast<float2*>(y_at(rows[half]) + 8 * tile + 2 * t) = {sums[tile][2 * half],
-                                                                         sums[tile][2 * half + 1]};
-    }
-  } else {
-    // Four lanes trade four 8-column pieces, so that each stores 16 bytes.
-    static_assert(kTiles == 2 || kTiles % 4 == 0);
-#pragma unroll
-    for (int first = 0; first < 2 * kTiles; first += 4) {
-      uint32_t values[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = &sums[(first + i) % kTiles][2 * ((first + i) / kTiles)];
-        values[i] = pack_pair<T>(pair[0], pair[1]);
-      }
-      transpose_in_quad(values);
-      const int row = kTiles == 2 ? (t < 2 ? rows[0] : rows[1]) : rows[first / kTiles];
-      const int column = 8 * (kTiles == 2 ? t % 2 : first % kTiles + t);
-      if (row < problem.rows && column < columns) {
-        *reinterpret_cast<uint4*>(y_at(row) + column) = {values[0], values[1], values[2], values[3]};
-      }
-    }
-  }
-}
-
 // Adds the residual to 16 rows of kTiles * 8 columns. `rows` are the lane's two.
 template <class T, int kTiles>
 __device__ __forceinline__ void add_residual(const GatherGemm& problem, float (&sums)[kTiles][4], const int (&rows)[2],
@@ -147,8 +94,9 @@ __device__ __forceinline__ void finish(const GatherGemm& problem, float (&sums)[
     for (int m = 0; m < kRowTiles; ++m) add_residual<T>(problem, sums[m], rows[m], first_column);
   }
   if (problem.epilogue.relu) for_each_pair([&](float* pair, int /*column*/) { apply_relu(pair); });
+  const Target y{problem.y, problem.rows, problem.y_pitch, problem.y_pitch};
 #pragma unroll
-  for (int m = 0; m < kRowTiles; ++m) store_rows<T>(problem, sums[m], rows[m], first_column);
+  for (int m = 0; m < kRowTiles; ++m) store_rows<T>(y, sums[m], rows[m], first_column);
 }
 
 }  // namespace spconv::cuda

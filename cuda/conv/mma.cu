@@ -1,7 +1,7 @@
-// The general kernel: 16-bit and TF32 through mma.sync, exact fp32 through plain multiply-adds in the same layout.
+// The general kernel: 16-bit and TF32 through mma.sync, fp32 through plain multiply-adds in the same layout.
 //
 // A block owns 128 rows. It walks the taps that any of them uses, 64 bytes of channels to a stage, gathering with
-// zero-filling asynchronous copies, and stores once.
+// zero-filling cp.async, and stores once.
 #include "conv/dispatch.cuh"
 #include "conv/epilogue.cuh"
 #include "conv/taps.cuh"
@@ -81,6 +81,10 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   extern __shared__ float4 stages[];
   __shared__ Affines<kColumns> affines;
 
+  static_assert(kRows == kThreads / 32 / kColumnWarps * 16 * kRowTiles, "the warps cover the tile");
+  static_assert(kTiles % 2 == 0, "one ldmatrix brings the weights of two");
+
+  // The block's tile.
   const int column_tiles = ceil_div(problem.out_channels, kColumns);
   if (blockIdx.x / column_tiles >= problem.tiles_in_use(kRows)) return;
   const int first_position = blockIdx.x / column_tiles * kRows;
@@ -88,14 +92,15 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   const int row_pieces = problem.in_channels / static_cast<int>(16 / sizeof(T));
   const int row_bytes = 16 * row_pieces;
 
-  // Loading runs kStages - 1 steps ahead of multiplying, and a tap's sources are fetched one tap ahead of that.
+  // Load. It runs kStages - 1 steps ahead of multiplying, and a tap's sources are fetched one tap ahead of that.
   const int own_row = threadIdx.x / kPieces;
   const int own_piece = threadIdx.x % kPieces;
   constexpr int kOwners = kThreads / kPieces;
   // A thread's two rows are swizzled alike, as are its columns, which lie kOwners apart.
+  static_assert(kRows == 2 * kOwners && kOwners % (2 * kPieces) == 0);
   const uint32_t x_target = shared_address(stages + piece_at(2 * own_row, own_piece));
   const uint32_t weight_target = shared_address(stages + piece_at(kRows + own_row, own_piece));
-  static_assert(kRows == 2 * Table::kMaskRows);
+  static_assert(kRows == 2 * Table::kMaskRows && Table::kRowAlignment % kRows == 0, "two whole masks are read");
   const int first_mask = first_position / Table::kMaskRows;
   TapWalk walk(problem.masks != nullptr ? problem.masks[first_mask] | problem.masks[first_mask + 1]
                                         : problem.full_mask);
@@ -144,6 +149,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
 #pragma unroll 1
   for (int i = 0; i < kStages - 1; ++i) load();
 
+  // Multiply.
   const int warp_row = threadIdx.x / 32 / kColumnWarps * 16 * kRowTiles;
   const int warp_column = threadIdx.x / 32 % kColumnWarps * 8 * kTiles;
   float sums[kRowTiles][kTiles][4] = {};
@@ -156,6 +162,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
     pieces_left = pieces_left > kPieces ? pieces_left - kPieces : row_pieces;
   }
 
+  // Store.
   __syncthreads();  // for the affines, had there been no step
   int rows[kRowTiles][2];
 #pragma unroll
@@ -163,6 +170,8 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
     rows[i / 2][i % 2] = row_at(problem, first_position + warp_row + 8 * i + threadIdx.x % 32 / 4);
   }
   finish<T>(problem, sums, rows, first_column + warp_column, affines.of + warp_column);
+#else
+  __trap();
 #endif
 }
 }  // namespace

@@ -77,7 +77,11 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   constexpr int kBatch = kWords == 2 ? (kColumns == 64 ? 2 : 4) : (kColumns == 64 ? 2 : kColumns == 32 ? 3 : 4);
   extern __shared__ uint4 shared[];
   __shared__ Affines<kColumns> affines;
+  static_assert(kWarpRows == 32, "a lane's sources are one int4, and its results eight rows");
+  static_assert(Table::kMaskRows % kWarpRows == 0 && Table::kRowAlignment % kWarpRows == 0);
+  static_assert(kWords % 2 == 0, "an instruction takes two words from each lane");
 
+  // Pieces, steps and taps.
   const int warp = uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
   const int g = lane / 4;
@@ -102,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
     return kMasked && tile < tiles ? __ldg(problem.masks + tile / (Table::kMaskRows / kWarpRows)) : ~0U;
   };
 
-  // The batch that is being fetched: its steps, where `steps` means none, and its sources for rows 4g to 4g + 3.
+  // Fetch sources, one batch ahead: its steps, where `steps` means none, and its sources for rows 4g to 4g + 3.
   int batch[kBatch];
   int sources[kBatch][4];
   uint32_t steps_left = 0;  // bits if masked, otherwise a count
@@ -123,6 +127,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   begin_tile(tile, mask_of(tile));
   fetch_batch(tile);
 
+  // Bring all the weights, as fragments.
   auto* weights = reinterpret_cast<Fragment*>(shared);  // [step, tile, word pair, lane]
 #pragma unroll 4
   for (int i = warp; i < steps * kTiles; i += kWarps) {
@@ -143,6 +148,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   affines.load(problem, 0, kThreads);
   __syncthreads();
 
+  // For each tile: gather a batch, fetch the next one's sources, multiply; then store.
   for (; tile < tiles; tile += stride) {
     float sums[kTiles][4][4] = {};
     const int next_tile = tile + stride;
@@ -181,6 +187,8 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
     }
     store<T>(problem, sums, tile * kWarpRows, affines);
   }
+#else
+  __trap();
 #endif
 }
 }  // namespace

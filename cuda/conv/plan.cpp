@@ -3,18 +3,28 @@
 #include <cmath>
 #include <limits>
 
+#include "choices.h"
 #include "conv/problem.h"
+#include "conv/weights.h"
 #include "dataflow.h"
+#include "implied.h"
 #include "portable/portable.h"
 #include "runtime/launch.h"
+#include "tuning.h"
 
 namespace spconv::cuda {
 
 using namespace detail;
+using namespace tuning;
 
 namespace {
-constexpr double kCyclesPerMicrosecond = 1700;
-constexpr double kTapsLeftBySorting = 0.45;  // typical of LiDAR scans
+// Kernel::kWgmma is three kernels.
+enum class Variant { kNarrow, kMma, kWgmma, kFp32, kManyTaps };
+
+const char* name_of(Variant variant) {
+  constexpr const char* kNames[] = {"narrow", "mma", "wgmma", "wgmma on bf16 parts", "wgmma for many taps"};
+  return kNames[static_cast<int>(variant)];
+}
 
 int narrow_pitch(int in_channels) { return round_up(in_channels, 4); }
 
@@ -25,95 +35,213 @@ bool narrow_fits(const Device& device, int taps, int in_channels, int out_channe
              device.shared_bytes - kStaticBytes;
 }
 
-// Cycles for one tile and tap. Shared memory binds every tile: the stage is written once and read by each instruction.
-double wgmma_tap_cycles(Tile tile, int row_bytes) {
-  const double full_stage =
-      tile.rows / 64.0 * (64 * ceil_div(tile.columns, 192) + tile.columns) + tile.rows + tile.columns;
-  return ceil_div(row_bytes, 128) * (200 + 0.35 * full_stage) + round_up(row_bytes, 32) / 128.0 * 0.5 * full_stage;
-}
+// The choices for one product. The variant and the splits bear on its bits, so they look at neither the row order nor
+// a capacity.
+class Planner {
+ public:
+  Planner(const Context& context, const Convolution& conv, const Product& product, Kernel kernel)
+      : conv_(conv),
+        table_(product.table),
+        in_(product.weight.in_channels),
+        out_(product.weight.out_channels),
+        math_(math_of(conv)),
+        multiprocessors_(conv.tiling.multiprocessors > 0 ? conv.tiling.multiprocessors
+                                                         : device_of(context).multiprocessors),
+        variant_(variant_of(kernel)),
+        splitting_(splitting_of()) {}
 
-double wgmma_microseconds(const Device& device, const Product& product, Math math, Tile tile, bool sorted) {
-  const int bytes = math == Math::kTf32 ? 4 : 2;
-  const double full_tile = product.table.taps() * wgmma_tap_cycles(tile, product.weight.in_channels * bytes);
-  const double store = 500 + tile.rows * tile.columns * bytes / 48.0;
-  const int blocks = std::max(1, device.multiprocessors / ceil_div(product.weight.out_channels, tile.columns));
-  const double rounds = static_cast<double>(ceil_div(product.table.rows(), tile.rows)) / blocks;
-  // However well the rows sort, some tile uses every tap.
-  const double tiles = sorted ? 1 + kTapsLeftBySorting * std::max(rounds - 1, 0.0) : std::ceil(rounds);
-  return (tiles * full_tile + std::ceil(rounds) * store) / kCyclesPerMicrosecond;
-}
+  Math math() const { return math_; }
+  Variant variant() const { return variant_; }
+  int multiprocessors() const { return multiprocessors_; }
+  const Splitting& splitting() const { return splitting_; }
+  int splits() const { return splitting_.splits(static_cast<int>(likely_rows())); }
 
-struct Estimate {
-  Tile tile;
-  double microseconds;
+  Tile tile(bool sorted) const {
+    if (variant_ == Variant::kNarrow) return {32, width_for(out_)};
+    if (variant_ == Variant::kMma) return {128, width_for(out_)};
+    if (conv_.tiling.rows > 0) return {conv_.tiling.rows, conv_.tiling.columns};
+    if (variant_ == Variant::kManyTaps) return kManyTapsTiles[out_ <= kManyTapsTiles[0].columns ? 0 : 1];
+    return quickest(sorted).tile;
+  }
+
+  const Table::Sorted* sorted_rows(const Context& context) const {
+    if (conv_.row_order == RowOrder::kNatural) return nullptr;
+    // A table that is sorted already needs no estimate.
+    if (const Table::Sorted* sorted = table_.sorted_if_worthwhile(context, 0)) return sorted;
+    const bool comes_again = conv_.rulebook->submanifold().centre >= 0 && variant_ != Variant::kNarrow;
+    const double saving =
+        conv_.row_order == RowOrder::kSorted ? std::numeric_limits<double>::infinity() : saving_by_sorting();
+    return table_.sorted_if_worthwhile(context, std::max(saving, 0.0), comes_again ? kUsesOfASubmanifoldTable : 1);
+  }
+
+ private:
+  struct Estimate {
+    Tile tile;
+    double microseconds;
+  };
+
+  int row_bytes() const { return in_ * size_of(conv_.dtype); }
+
+  int64_t likely_rows() const {
+    return table_.count() ? std::llround(static_cast<double>(table_.rows()) * kCapacityInUse) : table_.rows();
+  }
+
+  Variant variant_of(Kernel kernel) const {
+    if (kernel == Kernel::kNarrow) return Variant::kNarrow;
+    if (kernel == Kernel::kMma) return Variant::kMma;
+    if (math_ == Math::kFloat32) return Variant::kFp32;
+    const bool few_channels = std::max(in_, out_) <= kManyTapsChannels;
+    return math_ != Math::kTf32 && few_channels && table_.taps() >= kLeastManyTaps ? Variant::kManyTaps
+                                                                                   : Variant::kWgmma;
+  }
+
+  Splitting splitting_of() const {
+    if (variant_ != Variant::kWgmma && variant_ != Variant::kFp32) return {};
+    // A slab of an implied table must give the bits of the whole, and with so many taps it might be small enough.
+    if (kLeastSlabEntries / table_.taps() < multiprocessors_ * Splitting::kRows / 2) return {};
+    const bool fp32 = variant_ == Variant::kFp32;
+    const int stages = table_.taps() * ceil_div(row_bytes(), 128);
+    if (!fp32 && stages < kLeastStagesToSplit) return {};
+    const int mask_bits = ceil_div(table_.taps(), table_.taps_per_bit());
+    Splitting splitting;
+    splitting.least = fp32 ? kLeastFp32Splits : kLeastSplits;
+    splitting.most =
+        std::min({kMostSplits, mask_bits, stages / (fp32 ? kLeastFp32StagesPerSplit : kLeastStagesPerSplit)});
+    splitting.room = multiprocessors_ / ceil_div(out_, fp32 ? 128 : 256);
+    if (const int splits = conv_.tiling.splits; splits > 0) {
+      splitting = {2, splits, splits * static_cast<int>(ceil_div(table_.rows(), Splitting::kRows))};
+    }
+    if (std::min(splitting.most, splitting.room) < splitting.least) return {};
+    // Without a count, the number is known here.
+    if (!table_.count()) splitting.most = splitting.splits(static_cast<int>(table_.rows()));
+    return splitting;
+  }
+
+  // Cycles for one tile and tap.
+  double tap_cycles(Tile tile) const {
+    const int stages = ceil_div(row_bytes(), 128);
+    if (variant_ == Variant::kFp32) {
+      return stages * kFp32StageCycles +
+             ceil_div(in_, kBlockChannels) * (kFp32StepCycles + kFp32StepCyclesPerColumn * tile.columns);
+    }
+    // Shared memory binds every tile: the stage is written once and read by each instruction.
+    const double stage_rows =
+        tile.rows / 64.0 * (64 * ceil_div(tile.columns, 192) + tile.columns) + tile.rows + tile.columns;
+    return stages * (kStageCycles + kCyclesPerStageRow * stage_rows) +
+           round_up(row_bytes(), 32) / 128.0 * kCyclesPerFilledStageRow * stage_rows;
+  }
+
+  double microseconds(Tile tile, bool sorted) const {
+    const int parts = splits();
+    const double full_tile = ceil_div(table_.taps(), parts) * tap_cycles(tile);
+    const int stored_bytes = tile.rows * tile.columns * (parts > 1 ? 4 : size_of(conv_.dtype));
+    const double store = kStoreCycles + stored_bytes / kStoredBytesPerCycle;
+    const int blocks = std::max(1, multiprocessors_ / ceil_div(out_, tile.columns));
+    const double rounds = static_cast<double>(ceil_div(likely_rows(), tile.rows) * parts) / blocks;
+    // However well the rows sort, some tile uses about every tap.
+    const double tiles =
+        sorted ? kHeaviestSortedTile + kTapsLeftBySorting * std::max(rounds - 1, 0.0) : std::ceil(rounds);
+    return (tiles * full_tile + std::ceil(rounds) * store) / kCyclesPerMicrosecond;
+  }
+
+  Estimate quickest(bool sorted) const {
+    Estimate best{{}, std::numeric_limits<double>::infinity()};
+    const auto try_each = [&](const auto& tiles) {
+      for (const Tile tile : tiles) {
+        const double time = microseconds(tile, sorted);
+        if (time < best.microseconds) best = {tile, time};
+      }
+    };
+    variant_ == Variant::kFp32 ? try_each(kFp32Tiles) : try_each(kWgmmaTiles);
+    return best;
+  }
+
+  // Microseconds that this call would save if the table were sorted.
+  double saving_by_sorting() const {
+    if (variant_ != Variant::kNarrow && variant_ != Variant::kMma) {
+      return quickest(false).microseconds - quickest(true).microseconds;
+    }
+    const double per_cycle = math_ == Math::kFloat32 ? kMultiplyAddsPerCycleInFp32
+                             : math_ == Math::kTf32  ? kMultiplyAddsPerCycleInTf32
+                                                     : kMultiplyAddsPerCycleIn16Bits;
+    const double work = static_cast<double>(table_.rows()) * table_.taps() * in_ * round_up(out_, 16);
+    const double share = variant_ == Variant::kNarrow ? kNarrowTimeSavedBySorting : 1 - kTapsLeftBySorting;
+    return share * work / per_cycle / multiprocessors_ / kCyclesPerMicrosecond;
+  }
+
+  const Convolution& conv_;
+  const Table& table_;
+  int in_, out_;
+  Math math_;
+  int multiprocessors_;
+  Variant variant_;
+  Splitting splitting_;
 };
 
-Estimate best_wgmma(const Device& device, const Product& product, Math math, bool sorted) {
-  constexpr Tile kTiles[] = {{128, 32},  {128, 64}, {128, 96}, {128, 128}, {128, 192},
-                             {128, 256}, {256, 64}, {256, 96}, {256, 128}};
-  Estimate best{{}, std::numeric_limits<double>::infinity()};
-  for (const Tile tile : kTiles) {
-    const double microseconds = wgmma_microseconds(device, product, math, tile, sorted);
-    if (microseconds < best.microseconds) best = {tile, microseconds};
-  }
-  return best;
+Bytes weight_for(const Context& context, const Convolution& conv, const Weight& weight, const Planner& plan, Tile tile,
+                 int pitch) {
+  if (plan.variant() == Variant::kFp32) return weight_in_parts(context, weight, tile.columns);
+  if (plan.variant() == Variant::kManyTaps) return weight_in_blocks(context, weight, plan.math(), tile.columns);
+  return plain_weight(context, weight, conv.dtype, pitch);
 }
 
-// Microseconds that this call would save if the table were sorted.
-double saving_by_sorting(const Device& device, const Product& product, Kernel kernel, Math math) {
-  if (kernel == Kernel::kWgmma) {
-    return best_wgmma(device, product, math, false).microseconds - best_wgmma(device, product, math, true).microseconds;
+void run(const Context& context, const GatherGemm& problem, const Planner& plan, Tile tile) {
+  switch (plan.variant()) {
+    case Variant::kNarrow:
+      return run_narrow(context, problem, plan.math(), tile.columns);
+    case Variant::kMma:
+      return run_mma(context, problem, plan.math(), tile.columns);
+    case Variant::kWgmma:
+      return run_wgmma(context, problem, plan.math(), tile, plan.multiprocessors());
+    case Variant::kFp32:
+      return run_fp32(context, problem, tile, plan.multiprocessors());
+    case Variant::kManyTaps:
+      return run_many_taps(context, problem, plan.math(), tile, plan.multiprocessors());
   }
-  const double per_cycle = math == Math::kFloat32 ? 70 : math == Math::kTf32 ? 400 : 1000;  // multiply-adds, on one SM
-  const double work = static_cast<double>(product.table.rows()) * product.table.taps() * product.weight.in_channels *
-                      round_up(product.weight.out_channels, 16);
-  const double share = kernel == Kernel::kNarrow ? 0.25 : 1 - kTapsLeftBySorting;  // gathers bind the narrow kernel
-  return share * work / per_cycle / device.multiprocessors / kCyclesPerMicrosecond;
-}
-
-const Table::Sorted* sorted_rows(const Context& context, const Convolution& conv, const Product& product,
-                                 Kernel kernel) {
-  if (conv.row_order == RowOrder::kNatural) return nullptr;
-  // A table that is sorted already needs no estimate.
-  if (const Table::Sorted* sorted = product.table.sorted_if_worthwhile(context, 0)) return sorted;
-  // Layers come in runs on the same sites, so the saving is likely to come again.
-  const double uses = conv.rulebook->submanifold().centre >= 0 && kernel != Kernel::kNarrow ? 2 : 1;
-  const double saving = conv.row_order == RowOrder::kSorted
-                            ? std::numeric_limits<double>::infinity()
-                            : saving_by_sorting(device_of(context), product, kernel, math_of(conv));
-  return product.table.sorted_if_worthwhile(context, std::max(saving, 0.0), uses);
 }
 }  // namespace
 
 Kernel fused_kernel(const Context& context, const Convolution& conv, int in_channels, int out_channels) {
   const Device& device = device_of(context);
-  if (conv.dataflow == Dataflow::kGatherScatter || conv.kernel == Kernel::kGatherScatter ||
-      conv.dtype == DType::kFloat64 || device.capability < 80) {
+  if (conv.dataflow == Dataflow::kGatherScatter || conv.kernel == Kernel::kGatherScatter || !has_math(conv.dtype) ||
+      device.capability < 80) {
     return Kernel::kGatherScatter;
   }
-  if (math_of(conv) == Math::kFloat32 || conv.kernel == Kernel::kMma) return Kernel::kMma;
-  if (conv.kernel == Kernel::kWgmma && device.has_wgmma) return Kernel::kWgmma;
-  if (math_of(conv) == Math::kTf32) return device.has_wgmma && in_channels > 16 ? Kernel::kWgmma : Kernel::kMma;
-  if (narrow_fits(device, conv.rulebook->taps(), in_channels, out_channels) &&
-      (conv.kernel == Kernel::kNarrow || in_channels <= 32)) {
-    return Kernel::kNarrow;
+  if (conv.kernel == Kernel::kMma) return Kernel::kMma;
+  const Kernel wide = device.has_wgmma ? Kernel::kWgmma : Kernel::kMma;
+  if (conv.kernel == Kernel::kWgmma && device.has_wgmma) return wide;
+  switch (math_of(conv)) {
+    case Math::kFloat32:
+      return in_channels * width_for(out_channels) > kMostMultiplyAddWeights ? wide : Kernel::kMma;
+    case Math::kTf32:
+      return in_channels > kMostMmaTf32Channels ? wide : Kernel::kMma;
+    case Math::kFloat16:
+    case Math::kBFloat16:
+      break;
   }
-  return device.has_wgmma ? Kernel::kWgmma : Kernel::kMma;
+  const bool narrow = conv.kernel == Kernel::kNarrow || in_channels <= kMostNarrowChannels;
+  return narrow && narrow_fits(device, conv.rulebook->taps(), in_channels, out_channels) ? Kernel::kNarrow : wide;
 }
 
 void fused(const Context& context, const Convolution& conv, const Product& product, Kernel kernel) {
+  // Choose.
   const Table& table = product.table;
   const int in = product.weight.in_channels;
   const int out = product.weight.out_channels;
+  const Planner plan(context, conv, product, kernel);
+  const Table::Sorted* sorted = plan.sorted_rows(context);
+  const Tile tile = plan.tile(sorted != nullptr);
+  print_choice("product", table.rows(), table.taps(), in, out, name_of(plan.variant()), " in ", name_of(plan.math()),
+               ", tile ", tile.rows, "x", tile.columns, ", splits ", plan.splits(), ", rows ",
+               sorted != nullptr ? "sorted" : "as given");
+
+  // Ready the operands.
   const int x_pitch = kernel == Kernel::kNarrow ? narrow_pitch(in) : round_up(in, 16 / size_of(conv.dtype));
   const int y_pitch = round_up(out, 8);
-  const Table::Sorted* sorted = sorted_rows(context, conv, product, kernel);
   const Buffer<int32_t> entries = sorted != nullptr ? sorted->entries : table.entries_for_now(context);
-
-  const Math math = math_of(conv);
   Bytes x = pad_columns(context, conv.dtype, table.source_rows(), product.x, in, x_pitch);
-  Bytes weight = pack_weight(context, product.weight, conv.dtype, x_pitch);
-  if (kernel == Kernel::kWgmma && math == Math::kTf32) {
+  Bytes weight = weight_for(context, conv, product.weight, plan, tile, x_pitch);
+  if (kernel == Kernel::kWgmma && plan.math() == Math::kTf32) {
     x = rounded_to_tf32(context, x.on(context), table.source_rows() * x_pitch);
     weight = rounded_to_tf32(context, weight.on(context), int64_t{out} * table.taps() * x_pitch);
   }
@@ -121,6 +249,12 @@ void fused(const Context& context, const Convolution& conv, const Product& produ
   const Bytes residual = product.epilogue.residual != nullptr
                              ? pad_columns(context, conv.dtype, table.rows(), product.epilogue.residual, out, y_pitch)
                              : Bytes();
+  Splitting splitting = plan.splitting();
+  Buffer<float> partials;
+  if (splitting.most > 1) {
+    partials = {context, std::min(splitting.most * table.rows(), int64_t{splitting.room} * Splitting::kRows) * y_pitch};
+    splitting.partials = partials.on(context);
+  }
   GatherGemm problem{x.on(context),
                      weight.on(context),
                      padded_y ? padded_y.on(context) : product.y,
@@ -136,17 +270,14 @@ void fused(const Context& context, const Convolution& conv, const Product& produ
                      x_pitch,
                      out,
                      y_pitch,
-                     product.epilogue};
+                     product.epilogue,
+                     has_affine(product.epilogue),
+                     splitting};
   problem.epilogue.residual = residual.on(context);
-  problem.has_affine = has_affine(product.epilogue);
 
-  if (kernel == Kernel::kNarrow) {
-    run_narrow(context, problem, math, width_for(out));
-  } else if (kernel == Kernel::kWgmma) {
-    run_wgmma(context, problem, math, best_wgmma(device_of(context), product, math, sorted != nullptr).tile);
-  } else {
-    run_mma(context, problem, math, width_for(out));
-  }
+  // Launch.
+  run(context, problem, plan, tile);
+  add_splits(context, problem, plan.math());
   if (padded_y) copy_columns(context, conv.dtype, table.rows(), problem.y, y_pitch, product.y, out);
 }
 

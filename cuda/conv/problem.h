@@ -1,25 +1,32 @@
-// The fused dataflow: the two problems that its kernels solve, and their launchers.
+// The problem that the convolution kernels solve, and their launchers.
 #pragma once
 
-#include "portable/pair_lists.h"
-#include "spconv/convolution.h"
+#include "conv/math.h"
+#include "dataflow.h"
+#include "portable/portable.h"
 
 namespace spconv::cuda {
 
-enum class Math { kFloat16, kBFloat16, kTf32, kFloat32 };
+// A layer with few rows has too few tiles to fill the device, so each tile's sum is cut by taps into splits, which a
+// second kernel adds in order. Their number follows from the rows in use alone, and neither from a capacity nor from
+// the tile or the row order, none of which may change a bit of the result.
+struct Splitting {
+  static constexpr int kRows = 128;
 
-inline Math math_of(const Convolution& conv) {
-  if (conv.dtype == DType::kFloat32) return conv.allow_tf32 ? Math::kTf32 : Math::kFloat32;
-  return conv.dtype == DType::kFloat16 ? Math::kFloat16 : Math::kBFloat16;
-}
+  int least = 2, most = 1;    // fewer than `least` are not worth it
+  int room = 0;               // for so many times kRows rows of partial sums
+  float* partials = nullptr;  // [splits, rows in use, y_pitch]
 
-// The least of 16, 32, 64 and 128 that holds `channels`, or 128.
-constexpr int width_for(int channels) { return channels <= 16 ? 16 : channels <= 32 ? 32 : channels <= 64 ? 64 : 128; }
+  SPCONV_HD int splits(int rows) const {
+    const int fitting = most == 1 || rows <= 0 ? 1 : room / detail::ceil_div(rows, kRows);
+    return fitting < least ? 1 : fitting < most ? fitting : most;
+  }
+};
 
 // y[row] = epilogue(sum over taps of weight[:, tap] x[entries[tap, row]]): the convolution and its input gradient.
 struct GatherGemm {
   const void* x;       // [source rows, in_channels]
-  const void* weight;  // [out_channels, taps, in_channels]
+  const void* weight;  // [out_channels, taps, in_channels], or as conv/weights.h arranges it
   void* y;             // [rows, y_pitch]
   const int32_t* entries;
   const int32_t* order;   // as in Table::Sorted; null for natural order
@@ -33,13 +40,15 @@ struct GatherGemm {
   int y_pitch;  // a multiple of 8
   Epilogue epilogue;
   bool has_affine = false;  // the epilogue has a bias or a norm
+  Splitting splitting{};    // for run_wgmma and run_fp32
 
   // Sorting moves the padding anywhere.
   int64_t positions() const { return order != nullptr ? pitch : rows; }
 
   // On the device.
+  SPCONV_HD int rows_in_use() const { return count != nullptr ? *count : static_cast<int>(rows); }
   SPCONV_HD int tiles_in_use(int tile_rows) const {
-    const int used = count != nullptr ? *count : static_cast<int>(rows);
+    const int used = rows_in_use();
     return detail::ceil_div(order != nullptr ? detail::round_up(used, Table::kRowAlignment) : used, tile_rows);
   }
 };
@@ -48,32 +57,26 @@ struct Tile {
   int rows, columns;
 };
 
+// The tiles that each kernel is compiled for.
+inline constexpr Tile kWgmmaTiles[] = {{128, 32},  {128, 64}, {128, 96}, {128, 128}, {128, 192},
+                                       {128, 256}, {256, 64}, {256, 96}, {256, 128}};
+inline constexpr Tile kFp32Tiles[] = {{128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}};
+inline constexpr Tile kManyTapsTiles[] = {{256, 32}, {256, 64}};
+constexpr int kManyTapsChannels = 64;  // the most that come in
+
 int narrow_shared_bytes(int taps, int in_channels, int columns);
 void run_narrow(const Context& context, const GatherGemm& problem, Math math, int columns);
 void run_mma(const Context& context, const GatherGemm& problem, Math math, int columns);
-void run_wgmma(const Context& context, const GatherGemm& problem, Math math, Tile tile);
+
+// The persistent kernels, each with about one block for each of `multiprocessors`.
+void run_wgmma(const Context& context, const GatherGemm& problem, Math math, Tile tile, int multiprocessors);
+void run_fp32(const Context& context, const GatherGemm& problem, Tile tile, int multiprocessors);
+void run_many_taps(const Context& context, const GatherGemm& problem, Math math, Tile tile, int multiprocessors);
+
+// Adds the splits, if there are several, and applies the epilogue.
+void add_splits(const Context& context, const GatherGemm& problem, Math math);
 
 // A copy of `count` floats, a multiple of four. In TF32, run_wgmma needs x and the weight so rounded.
 Buffer<std::byte> rounded_to_tf32(const Context& context, const void* values, int64_t count);
-
-// For each tap, the sum over its pairs of y_grad[y_rows[i]]^T x[x_rows[i]]: the weight gradient. The pairs are dealt
-// out to `splits` blocks, each of which serves one tap; their partial sums are then added in a fixed order.
-struct PairGemm {
-  struct Range {
-    int first, count;
-  };
-
-  const void* y_grad;  // [.., out_channels]
-  const void* x;       // [.., in_channels]
-  detail::PairLists pairs;
-  int out_channels, in_channels;  // whole 16-byte pieces
-  int splits;                     // taps or more
-  float* partials;                // [splits, out_channels, in_channels]
-  Range* ranges;                  // [taps]: the splits of each tap that has pairs
-};
-
-int resident_pair_mma_blocks(const Context& context, Math math, int width);
-void run_pair_mma(const Context& context, const PairGemm& problem, Math math, int width);
-void run_pair_wgmma(const Context& context, const PairGemm& problem, Math math, int columns);
 
 }  // namespace spconv::cuda

@@ -14,6 +14,8 @@ __global__ void __launch_bounds__(kThreads) round_kernel(const float4* values, i
   if (i >= quads) return;
   const float4 quad = values[i];
   rounded[i] = {round_to_tf32(quad.x), round_to_tf32(quad.y), round_to_tf32(quad.z), round_to_tf32(quad.w)};
+#else
+  __trap();
 #endif
 }
 }  // namespace

@@ -9,26 +9,34 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// One instruction, where the compiler would widen both factors first.
+// One instruction. The compiler would widen both factors first, and the assembler takes mad.wide apart.
 __device__ __forceinline__ const void* row_address(const void* base, int row, int row_bytes) {
   const void* address;
-  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(row_bytes), "l"(base));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high; "
+      "mov.b64 %0, {low, high}; }"
+      : "=l"(address)
+      : "r"(row), "r"(row_bytes), "l"(base));
   return address;
 }
 
-// Copies 16 bytes; writes zeros, and reads nothing, unless `present`.
+// cp.async: copies 16 bytes; writes zeros, and reads nothing, unless `present`.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool present = true) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(target),
                "l"(source), "r"(static_cast<int>(present))
                : "memory");
 }
 
+// Loads 16 bytes of a row, or zeros if the row's number is below `lowest`.
+__device__ __forceinline__ void load_or_zeros(uint32_t (&words)[4], const void* source, int row, int lowest) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  asm volatile("{ .reg .pred p; setp.ge.s32 p, %5, %6; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(source), "r"(row), "r"(lowest));
+}
+
 // Loads a piece of a row, or zeros if the row is -1.
 __device__ __forceinline__ void gather(uint32_t (&words)[4], const void* base, int row, int row_bytes) {
-  words[0] = words[1] = words[2] = words[3] = 0;
-  asm volatile("{ .reg .pred p; setp.ge.s32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-               : "l"(row_address(base, row, row_bytes)), "r"(row));
+  load_or_zeros(words, row_address(base, row, row_bytes), row, 0);
 }
 
 __device__ __forceinline__ void gather(uint32_t (&words)[2], const void* base, int row, int row_bytes) {
@@ -51,6 +59,14 @@ __device__ __forceinline__ void load_shared(int* four, uint32_t address) {
                : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
                : "r"(address)
                : "memory");
+}
+
+__device__ __forceinline__ void load_shared_pair(int (&two)[2], uint32_t address) {
+  asm volatile("ld.shared.v2.s32 {%0, %1}, [%2];" : "=r"(two[0]), "=r"(two[1]) : "r"(address) : "memory");
+}
+
+__device__ __forceinline__ void store_shared_pair(uint32_t address, const uint32_t (&two)[2]) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(two[0]), "r"(two[1]) : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -48,6 +48,7 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     SPCONV_MMA("m16n8k16", "bf16");
   } else {
+    static_assert(std::is_same_v<T, float>);
     SPCONV_MMA("m16n8k8", "tf32");
   }
 #undef SPCONV_MMA
@@ -65,6 +66,7 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   if constexpr (std::is_same_v<T, Half>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   } else {
+    static_assert(std::is_same_v<T, BFloat16>);
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   }
   return packed;

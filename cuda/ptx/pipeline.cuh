@@ -14,23 +14,36 @@ namespace spconv::cuda {
 constexpr int kWarpgroup = 128;
 constexpr int kConsumers = 2;
 constexpr int kPipelineThreads = (kConsumers + 2) * kWarpgroup;
+constexpr int kRegisterFile = 65536;
 
-// Orders ordinary accesses to shared memory, cp.async's too, before those of wgmma and the bulk copy engine.
+// setmaxnreg: a whole warpgroup changes its registers for each thread, within what its block was launched with.
+template <int kRegisters>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Orders ordinary accesses to shared memory, cp.async's too, before those of wgmma and TMA.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ __forceinline__ void synchronize_consumers() {
   asm volatile("bar.sync 1, %0;" ::"n"(kConsumers * kWarpgroup) : "memory");
 }
 
-__device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, int bytes, uint32_t barrier) {
+// TMA: adjacent bytes. Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void tma_copy(uint32_t target, const void* source, int bytes, uint32_t barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
                "l"(source), "r"(bytes), "r"(barrier)
                : "memory");
 }
 
-// A box of a three-dimensional tensor.
-__device__ __forceinline__ void copy_box(uint32_t target, const void* tensor_map, int inner, int middle, int outer,
-                                         uint32_t barrier) {
+// TMA: a box of a three-dimensional tensor, swizzled as its map says.
+__device__ __forceinline__ void tma_copy_box(uint32_t target, const void* tensor_map, int inner, int middle, int outer,
+                                             uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
           "r"(target),
@@ -38,15 +51,30 @@ __device__ __forceinline__ void copy_box(uint32_t target, const void* tensor_map
       : "memory");
 }
 
-// Slots of shared memory that writers fill and readers empty, in turn. Each thread keeps its own place in the ring.
+// Slots of shared memory that writers fill and readers empty, in turn, with an mbarrier for each of the two. Each
+// thread keeps its own place in the ring.
 template <int kSlots, int kSlotBytes>
 class Ring {
  public:
-  static constexpr int kBytes = kSlots * (kSlotBytes + 16);
+  static_assert(kSlots >= 2 && kSlotBytes % 16 == 0);
+  static constexpr int kSlotsBytes = kSlots * kSlotBytes;
+  static constexpr int kBytes = kSlotsBytes + kSlots * 16;
 
-  __device__ explicit Ring(uint32_t base) : base_(base) {}
+  // Whole warps call this. Through uniform(), the compiler cannot work the address out anew for every slot, which takes
+  // a role longer than all its other bookkeeping.
+  __device__ explicit Ring(uint32_t base) : base_(uniform(base)) {}
 
-  // One thread, before the block synchronizes.
+  __device__ uint32_t first_address() const { return base_; }
+  __device__ uint32_t address() const { return base_ + slot_ * kSlotBytes; }
+
+  __device__ void advance() {
+    if (++slot_ == kSlots) {
+      slot_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+  // One thread, before the block synchronizes. Writers are counted in threads, readers in warps.
   __device__ void initialize(int writers, int readers) const {
     for (int slot = 0; slot < kSlots; ++slot) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full(slot)), "r"(writers) : "memory");
@@ -58,32 +86,38 @@ class Ring {
   // Writer: the next slot, once its readers have left.
   __device__ uint32_t acquire() const {
     wait(empty(slot_), phase_ ^ 1);
-    return base_ + slot_ * kSlotBytes;
+    return address();
   }
 
-  // Writer: has done its part when the asynchronous copies that it has begun are complete.
+  // Writer: has done its part.
+  __device__ void publish() {
+    arrive(full(slot_));
+    advance();
+  }
+
+  // Writer: has done its part when the cp.async copies that it has begun are complete.
   __device__ void publish_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full(slot_)) : "memory");
     advance();
   }
 
-  // Writer: has done its part when the bulk copies that copy(barrier) begins have brought `bytes`.
+  // Writer: has done its part when the TMA copies that copy(barrier) begins have brought `bytes`.
   template <class Copy>
-  __device__ void publish_bulk(int bytes, const Copy& copy) {
+  __device__ void publish_tma(int bytes, const Copy& copy) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(slot_)), "r"(bytes) : "memory");
     copy(full(slot_));
     advance();
   }
 
-  // Reader: the next slot, once it is full.
+  // Reading warp: the next slot, once it is full.
   __device__ uint32_t receive() const {
     wait(full(slot_), phase_);
-    return base_ + slot_ * kSlotBytes;
+    return address();
   }
 
-  // Reader: has done with the slot just received.
+  // Reading warp: has done with the slot just received.
   __device__ void leave() {
-    arrive(empty(slot_));
+    arrive_as_warp(empty(slot_));
     advance();
   }
 
@@ -95,24 +129,23 @@ class Ring {
   }
 
   __device__ void release() {
-    __syncwarp();
-    if (held_ >= 0 && threadIdx.x % 32 == 0) arrive(empty(held_));
+    if (held_ >= 0) arrive_as_warp(empty(held_));
     held_ = -1;
   }
 
  private:
-  __device__ uint32_t full(int slot) const { return base_ + kSlots * kSlotBytes + 16 * slot; }
+  __device__ uint32_t full(int slot) const { return base_ + kSlotsBytes + 16 * slot; }
   __device__ uint32_t empty(int slot) const { return full(slot) + 8; }
-
-  __device__ void advance() {
-    if (++slot_ == kSlots) {
-      slot_ = 0;
-      phase_ ^= 1;
-    }
-  }
 
   __device__ static void arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+  }
+
+  __device__ static void arrive_as_warp(uint32_t barrier) {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier)
+        : "memory");
   }
 
   __device__ static void wait(uint32_t barrier, int phase) {
@@ -129,25 +162,39 @@ class Ring {
   int held_ = -1;
 };
 
-template <int kStageBytes, int kSourceBytes>
+// The block's shared memory: as many stages as fit, the ring of sources, and scratch space.
+template <int kStageBytes, int kSourceBytes, int kScratchBytes = 0>
 struct Pipeline {
-  static constexpr int kAlignment = 1024;
-  static constexpr int kFitting = 214 * 1024 / kStageBytes;
-  static_assert(kStageBytes % kAlignment == 0);
-  using Stages = Ring<(kFitting < 8 ? kFitting : 8), kStageBytes>;
+  static constexpr int kAlignment = 1024;    // of a swizzled panel
+  static constexpr int kStaticBytes = 2048;  // that a kernel may declare besides
+  static constexpr int kFitting = (214 * 1024 - kScratchBytes) / kStageBytes;
+  static constexpr int kStages = kFitting < 8 ? kFitting : 8;
+  using Stages = Ring<kStages, kStageBytes>;
   using Sources = Ring<8, kSourceBytes>;
   static constexpr int kSourcesOffset = detail::round_up(Stages::kBytes, 128);
-  static constexpr int kSharedBytes = kAlignment + kSourcesOffset + Sources::kBytes;
+  static constexpr int kScratchOffset = kSourcesOffset + detail::round_up(Sources::kBytes, 128);
+  static constexpr int kSharedBytes = kAlignment + kScratchOffset + kScratchBytes;
+  static_assert(kStageBytes % kAlignment == 0);
+  static_assert(kSharedBytes + kStaticBytes <= 227 * 1024, "the most that a block has on Hopper");
+
+  // Were these to ask for more than there is, the consumers would wait for theirs for ever.
+  static constexpr int kConsumerRegisters = 200;
+  static constexpr int kGathererRegisters = 72;
+  static constexpr int kFeederRegisters = 40;
+  static_assert((kConsumers * kConsumerRegisters + kGathererRegisters + kFeederRegisters) * kWarpgroup ==
+                kRegisterFile);
 
   Stages stages;
   Sources sources;
+  uint32_t scratch;
 
-  // `bulk_writers` threads add to each stage besides the gatherers. The block synchronizes before run().
-  __device__ Pipeline(const void* shared, int bulk_writers)
+  // `tma_writers` threads add to each stage besides the gatherers. The block synchronizes before run().
+  __device__ Pipeline(const void* shared, int tma_writers)
       : stages(detail::round_up(shared_address(shared), kAlignment)),
-        sources(detail::round_up(shared_address(shared), kAlignment) + kSourcesOffset) {
-    if (threadIdx.x == 0) stages.initialize(kWarpgroup + bulk_writers, kConsumers * kWarpgroup / 32);
-    if (threadIdx.x == 32) sources.initialize(1, kWarpgroup);
+        sources(stages.first_address() + kSourcesOffset),
+        scratch(stages.first_address() + kScratchOffset) {
+    if (threadIdx.x == 0) stages.initialize(kWarpgroup + tma_writers, kConsumers * kWarpgroup / 32);
+    if (threadIdx.x == 32) sources.initialize(1, kWarpgroup / 32);
   }
 
   // Gives each warpgroup its role, and the registers for it. feed(warp) runs in one thread of each of the last four
@@ -156,14 +203,14 @@ struct Pipeline {
   __device__ __forceinline__ void run(const Consume& consume, const Gather& gather, const Feed& feed) {
     const int warp = uniform(threadIdx.x / 32);
     if (warp < 4 * kConsumers) {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
+      take_registers<kConsumerRegisters>();
       consume(warp / 4);
     } else if (warp < 4 * kConsumers + 4) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+      give_registers<kGathererRegisters>();
       gather();
       asm volatile("cp.async.wait_all;" ::: "memory");  // a thread may not exit under its own copies
     } else {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      give_registers<kFeederRegisters>();
       if (threadIdx.x % 32 == 0) feed(warp % 4);
     }
   }

@@ -1,7 +1,6 @@
 #include "runtime/launch.h"
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 #include <map>
 #include <stdexcept>
@@ -10,6 +9,7 @@
 
 #include "cuda_entry.h"
 #include "require.h"
+#include "runtime/probe.h"
 
 namespace spconv::cuda {
 
@@ -65,7 +65,7 @@ const Device& device_of(const Context& context) {
   const int own =
       10 * attribute(cudaDevAttrComputeCapabilityMajor, index) + attribute(cudaDevAttrComputeCapabilityMinor, index);
   const int capability = std::min(own, code.ptxVersion);
-  const bool has_wgmma = own == 90 && capability == 90 && std::strstr(SPCONV_TARGETS, "90a") != nullptr;
+  const bool has_wgmma = code.maxThreadsPerBlock == kProbeThreadsWithWgmma;
   return devices[index] = {capability, has_wgmma, attribute(cudaDevAttrMultiProcessorCount, index),
                            attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
 }

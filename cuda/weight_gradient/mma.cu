@@ -107,15 +107,19 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
   extern __shared__ uint4 shared[];
   T* stages = reinterpret_cast<T*>(shared);
 
+  static_assert(kOwnPairs * kPairsAtOnce == L::kChunk, "the threads cover a chunk");
+  static_assert(2 * L::kChunk <= 4 * kThreads, "one copy from each thread brings both lists");
+
+  // The block's tile and pairs.
   const Place place(problem, kWidth, kWidth);
   const Share share = find_share<L::kChunk>(problem, place.split);
-  if (share.chunks == 0) return;
+  if (share.chunks == 0 && problem.partials != nullptr) return;
 
   const int own_pair = threadIdx.x / kRowPieces;
   const int own_channel = threadIdx.x % kRowPieces * kPieceWidth;
 
-  // A chunk's row numbers are copied with the gathers of an earlier chunk. Loaded in the ordinary way they would queue
-  // behind those gathers, and every chunk would wait out a full trip to memory.
+  // Load. A chunk's row numbers are copied with the gathers of an earlier chunk. Loaded in the ordinary way they would
+  // queue behind those gathers, and every chunk would wait out a full trip to memory.
   auto* lists = reinterpret_cast<int32_t*>(shared + L::kStagesBytes / sizeof(uint4));  // [slot, y or x, pair]
   const auto lists_of = [&](unsigned chunk) { return lists + chunk % L::kListSlots * 2 * L::kChunk; };
   const int32_t* own_list =
@@ -155,6 +159,7 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
   wait_for_copies<0>();
   __syncthreads();
 
+  // Multiply.
   const int warp = threadIdx.x / 32;
   const int pair_warp = warp / L::kTileWarps;
   const int warp_row = warp % (kWidth / L::kWarpRows) * L::kWarpRows;
@@ -178,6 +183,7 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
     }
   }
 
+  // Add the warps' sums through shared memory, and store.
   wait_for_copies<0>();
   __syncthreads();
   constexpr int kCells = kWidth * kWidth / 2;
@@ -192,6 +198,7 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
     }
   }
   __syncthreads();
+  const Target target = target_of(problem, place);
   for (int cell = threadIdx.x; cell < kCells; cell += kThreads) {
     float2 total = cells[cell];
 #pragma unroll
@@ -199,8 +206,18 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 32 ? 3 : 2) pair_mma_kerne
       total.x += cells[other * kCells + cell].x;
       total.y += cells[other * kCells + cell].y;
     }
-    place.store(problem, 2 * cell / kWidth, 2 * cell % kWidth, total);
+    const int row = place.row + 2 * cell / kWidth;
+    const int column = place.column + 2 * cell % kWidth;
+    if (row >= target.rows || column >= target.columns) continue;
+    const int64_t offset = row * target.pitch + column;
+    if (target_dtype(problem) == DType::kFloat32) {
+      *reinterpret_cast<float2*>(static_cast<float*>(target.data) + offset) = total;
+    } else if constexpr (!std::is_same_v<T, float>) {
+      *reinterpret_cast<uint32_t*>(static_cast<T*>(target.data) + offset) = pack_pair<T>(total.x, total.y);
+    }
   }
+#else
+  __trap();
 #endif
 }
 

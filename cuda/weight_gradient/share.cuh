@@ -1,9 +1,10 @@
-// Which pairs a block sums.
+// Which pairs a block sums, and where it stores the sum.
 #pragma once
 
-#include "conv/problem.h"
 #include "portable/portable.h"
-#include "ptx/warp.cuh"
+#include "ptx/pipeline.cuh"
+#include "ptx/store.cuh"
+#include "weight_gradient/problem.h"
 
 namespace spconv::cuda {
 
@@ -19,11 +20,12 @@ struct Share {
 // block works the same answer out for itself, which is quicker than one more launch.
 template <int kChunk>
 __device__ __forceinline__ Share find_share(const PairGemm& problem, int split) {
-  static_assert(Table::kRowAlignment % kChunk == 0);
+  static_assert(Table::kRowAlignment % kChunk == 0, "lists are padded to whole chunks");
   const int lane = threadIdx.x % 32;
   const auto chunks_of = [&](int tap) {
     return tap < problem.pairs.taps() ? detail::ceil_div(static_cast<unsigned>(problem.pairs.count(tap)), kChunk) : 0U;
   };
+  if (problem.partials == nullptr) return {split, 0, 1, static_cast<int>(chunks_of(split))};
 
   // The least quota of chunks for which the splits suffice.
   unsigned quota = 1;
@@ -40,6 +42,7 @@ __device__ __forceinline__ Share find_share(const PairGemm& problem, int split) 
     }
   }
 
+  // The tap that this split falls to, by a running sum of each tap's splits.
   for (int first_tap = 0, before = 0; first_tap < problem.pairs.taps(); first_tap += 32) {
     const int chunks = chunks_of(first_tap + lane);
     const int splits = detail::ceil_div(static_cast<unsigned>(chunks), quota);
@@ -74,12 +77,34 @@ struct Place {
     row = blockIdx.x / column_tiles % row_tiles * tile_rows;
     column = blockIdx.x % column_tiles * tile_columns;
   }
-
-  __device__ void store(const PairGemm& problem, int own_row, int own_column, float2 sums) const {
-    if (row + own_row >= problem.out_channels || column + own_column >= problem.in_channels) return;
-    const int64_t line = int64_t{split} * problem.out_channels + row + own_row;
-    *reinterpret_cast<float2*>(problem.partials + line * problem.in_channels + column + own_column) = sums;
-  }
 };
+
+// The matrix [out_channels, in_channels] that the block's sums belong in, and its dtype.
+__device__ __forceinline__ DType target_dtype(const PairGemm& problem) {
+  return problem.partials != nullptr ? DType::kFloat32 : problem.weight_dtype;
+}
+
+__device__ __forceinline__ Target target_of(const PairGemm& problem, const Place& place) {
+  const int out = problem.out_channels;
+  const int in = problem.in_channels;
+  if (problem.partials != nullptr) return {problem.partials + int64_t{place.split} * out * in, out, in, in};
+  return {static_cast<char*>(problem.weight_grad) + int64_t{place.split} * in * size_of(problem.weight_dtype), out, in,
+          int64_t{problem.pairs.taps()} * in};
+}
+
+// One thread of a Hopper kernel: brings each chunk's rows of y, then those of x, by TMA.
+template <int kChunk, class Sources>
+__device__ __forceinline__ void feed_lists(const PairGemm& problem, const Share& share, Sources& sources) {
+  constexpr int kListBytes = kChunk * sizeof(int32_t);
+#pragma unroll 1
+  for (int chunk = 0; chunk < share.chunks; ++chunk) {
+    const int first = (share.first + chunk * share.stride) * kChunk;
+    const uint32_t lists = sources.acquire();
+    sources.publish_tma(2 * kListBytes, [&](uint32_t barrier) {
+      tma_copy(lists, problem.pairs.y_rows(share.tap) + first, kListBytes, barrier);
+      tma_copy(lists + kListBytes, problem.pairs.x_rows(share.tap) + first, kListBytes, barrier);
+    });
+  }
+}
 
 }  // namespace spconv::cuda

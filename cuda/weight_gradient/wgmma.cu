@@ -1,5 +1,5 @@
-// The Hopper weight-gradient kernel for wide 16-bit layers. A stage is 64 pairs, in panels of 64 channels. Each
-// consumer sums 64 output channels, reading both operands transposed.
+// The Hopper weight-gradient kernel for wide 16-bit layers. A stage is 64 pairs, in swizzled panels of 64 channels.
+// Each consumer sums 64 output channels, reading both operands transposed.
 #include "conv/dispatch.cuh"
 #include "ptx/pipeline.cuh"
 #include "ptx/wgmma.cuh"
@@ -11,20 +11,24 @@ namespace spconv::cuda {
 using detail::ceil_div;
 
 namespace {
-constexpr int kRows = kConsumers * kPanelWidth;
-constexpr int kChunk = 64;  // the 256-column wgmma counts on panels of 64 rows
+constexpr int kRows = kPairWgmmaRows;
+constexpr int kChunk = 64;
+static_assert(kRows == kConsumers * kWgmmaRows && kWgmmaRows == kPanelWidth, "each consumer reads one panel of y_grad");
+static_assert(2 * kChunk == 128, "the 256-column wgmma finds its second half 128 panel rows on");
 constexpr int kPanelBytes = kChunk * kPanelRowBytes;
-
 constexpr int kListBytes = kChunk * sizeof(int32_t);
 
+// A stage is the panels of y_grad, then those of x.
 template <int kColumns>
 using PipelineFor = Pipeline<(kRows + kColumns) / kPanelWidth * kPanelBytes, 2 * kListBytes>;
 
 template <int kColumns, class Pipe>
 __device__ __forceinline__ void gather_pairs(const PairGemm& problem, const Place& place, int chunks, Pipe& pipe) {
-  const int piece = threadIdx.x % 8;
-  constexpr int kOwnPairs = kChunk * 8 / kWarpgroup;
-  const int own_pair = threadIdx.x % kWarpgroup / 8 * kOwnPairs;
+  constexpr int kOwnPairs = kChunk * kPanelPieces / kWarpgroup;
+  static_assert(kOwnPairs % 4 == 0, "rows' numbers are read four at a time");
+  static_assert(kColumns % kPanelWidth == 0);
+  const int piece = threadIdx.x % kPanelPieces;
+  const int own_pair = threadIdx.x % kWarpgroup / kPanelPieces * kOwnPairs;
   // Channels past the end are left as they are: they only reach sums that are not stored.
   const auto gather = [&](uint32_t target, int panels, const void* matrix, const int(&rows)[kOwnPairs],
                           int first_channel, int channels) {
@@ -35,13 +39,14 @@ __device__ __forceinline__ void gather_pairs(const PairGemm& problem, const Plac
 #pragma unroll
       for (int panel = 0; panel < panels; ++panel) {
         if (own_channel + panel * kPanelWidth >= channels) continue;
-        copy_async(target + panel * kPanelBytes + panel_offset(own_pair + i, piece),
+        copy_async(target + panel * kPanelBytes + swizzled(own_pair + i, piece),
                    static_cast<const char*>(source) + panel * kPanelRowBytes, rows[i] >= 0);
       }
     }
   };
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
+    // The chunk's rows.
     const uint32_t lists = pipe.sources.receive() + own_pair * sizeof(int32_t);
     int y_rows[kOwnPairs];
     int x_rows[kOwnPairs];
@@ -50,6 +55,8 @@ __device__ __forceinline__ void gather_pairs(const PairGemm& problem, const Plac
       load_shared(y_rows + i, lists + 4 * i);
       load_shared(x_rows + i, lists + 4 * i + kListBytes);
     }
+
+    // Both operands, by cp.async.
     const uint32_t stage = pipe.stages.acquire();
     gather(stage, kConsumers, problem.y_grad, y_rows, place.row, problem.out_channels);
     gather(stage + kConsumers * kPanelBytes, kColumns / kPanelWidth, problem.x, x_rows, place.column,
@@ -62,6 +69,7 @@ __device__ __forceinline__ void gather_pairs(const PairGemm& problem, const Plac
 template <class T, int kColumns, class Stages>
 __device__ __forceinline__ void consume(const PairGemm& problem, const Place& place, int chunks, int half,
                                         Stages& stages) {
+  // Multiply.
   float sums[kColumns / 8][4] = {};
   pin(sums);
 #pragma unroll 1
@@ -74,7 +82,7 @@ __device__ __forceinline__ void consume(const PairGemm& problem, const Place& pl
       begin_wgmmas();
 #pragma unroll
       for (int pair = 0; pair < kChunk; pair += 16) {
-        wgmma<T, true>(sums, y_grad + pair * kPanelRowBytes / 16, x + pair * kPanelRowBytes / 16);
+        wgmma<T, true>(sums, advanced(y_grad, pair * kPanelRowBytes), advanced(x, pair * kPanelRowBytes));
       }
       commit_wgmmas();
       wait_for_wgmmas<1>();
@@ -84,12 +92,12 @@ __device__ __forceinline__ void consume(const PairGemm& problem, const Place& pl
   wait_for_wgmmas<0>();
   pin(sums);
 
-  const int row = half * kPanelWidth + threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4;
-#pragma unroll
-  for (int tile = 0; tile < kColumns / 8; ++tile) {
-    const int column = 8 * tile + 2 * (threadIdx.x % 4);
-    place.store(problem, row, column, {sums[tile][0], sums[tile][1]});
-    place.store(problem, row + 8, column, {sums[tile][2], sums[tile][3]});
+  // Store.
+  const int row = place.row + half * kWgmmaRows + lane_row();
+  if (target_dtype(problem) == DType::kFloat32) {
+    store_rows<float>(target_of(problem, place), sums, {row, row + 8}, place.column);
+  } else {
+    store_rows<T>(target_of(problem, place), sums, {row, row + 8}, place.column);
   }
 }
 
@@ -97,27 +105,20 @@ template <class T, int kColumns>
 __global__ void __launch_bounds__(kPipelineThreads, 1) pair_wgmma_kernel(const PairGemm problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint4 shared[];
-  PipelineFor<kColumns> pipe(shared, 0);
+  PipelineFor<kColumns> pipe(shared, /*tma_writers=*/0);
   const Place place(problem, kRows, kColumns);
   const Share share = find_share<kChunk>(problem, place.split);
   __syncthreads();
   const int chunks = uniform(share.chunks);
-  if (chunks == 0) return;
+  if (chunks == 0 && problem.partials != nullptr) return;
 
-  const auto feed = [&](int warp) {
-    if (warp > 0) return;
-#pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      const int first = (share.first + chunk * share.stride) * kChunk;
-      const uint32_t lists = pipe.sources.acquire();
-      pipe.sources.publish_bulk(2 * kListBytes, [&](uint32_t barrier) {
-        copy_bulk(lists, problem.pairs.y_rows(share.tap) + first, kListBytes, barrier);
-        copy_bulk(lists + kListBytes, problem.pairs.x_rows(share.tap) + first, kListBytes, barrier);
-      });
-    }
-  };
   pipe.run([&](int half) { consume<T, kColumns>(problem, place, chunks, half, pipe.stages); },
-           [&] { gather_pairs<kColumns>(problem, place, chunks, pipe); }, feed);
+           [&] { gather_pairs<kColumns>(problem, place, chunks, pipe); },
+           [&](int warp) {
+             if (warp == 0) feed_lists<kChunk>(problem, share, pipe.sources);
+           });
+#else
+  __trap();
 #endif
 }
 }  // namespace
@@ -125,9 +126,11 @@ __global__ void __launch_bounds__(kPipelineThreads, 1) pair_wgmma_kernel(const P
 void run_pair_wgmma(const Context& context, const PairGemm& problem, Math math, int columns) {
   const int64_t tiles = int64_t{ceil_div(problem.out_channels, kRows)} * ceil_div(problem.in_channels, columns);
   with_constant<64, 128, 192, 256>(columns, [&](auto width) {
-    constexpr int kColumns = decltype(width)::value;
-    launch(context, math == Math::kFloat16 ? pair_wgmma_kernel<Half, kColumns> : pair_wgmma_kernel<BFloat16, kColumns>,
-           {problem.splits * tiles, kPipelineThreads, PipelineFor<kColumns>::kSharedBytes}, problem);
+    with_16_bit_math(math, [&](auto kMath) {
+      constexpr int kColumns = decltype(width)::value;
+      launch(context, pair_wgmma_kernel<Element<decltype(kMath)::value>, kColumns>,
+             {problem.splits * tiles, kPipelineThreads, PipelineFor<kColumns>::kSharedBytes}, problem);
+    });
   });
 }
 

@@ -95,6 +95,10 @@ def test_the_sizes_that_are_benchmarked(monkeypatch):
         (Geometry.of("subm"), scene(460_001), plain + grouped),
         (Geometry.of("subm", 5), scene(460_001), [(16, 16, 1), (32, 32, 1), (64, 64, 1), (64, 64, 8), (64, 64, 64)]),
         (Geometry.of("subm", 7), random_sites(460_001, (16, 500, 500), 1, device=DEVICE), [(64, 64, 64)]),
+        (Geometry.of("subm", 7), scene(115_001), [(32, 32, 1)]),
+        (Geometry.of("subm"), scene(801), [(512, 512, 1)]),
+        (Geometry.of("subm"), scene(3309), [(256, 256, 1), (1024, 1024, 1)]),
+        (Geometry.of("subm"), scene(12_883), [(1024, 1024, 1)]),
         (Geometry.of("subm"), scene(1_760_001), [(4, 16, 1)]),
         (Geometry.of("regular", 3, 2, 1), scene(1_760_001), [(4, 16, 1)]),
     ]
