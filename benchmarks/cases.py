@@ -2,63 +2,44 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 import networks
 from networks import Network
-from spconv._demo.voxels import VOXELS, Voxelizer
+from scenes import COARSE, CUBIC, KITTI, SEMANTIC_KITTI, WAYMO, Batch, Grid, Sphere
+from spconv._demo.voxels import Voxelizer
 from spconv.pytorch.utils import gather_features_by_pc_voxel_id
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
-NETWORKS = {
-    "second": (networks.second, VOXELS),
-    "centerpoint": (networks.centerpoint, VOXELS),
-    "unet": (networks.unet, (0.05, 0.05, 256)),
+BACKBONES = {
+    "second": (networks.second, KITTI),
+    "centerpoint": (networks.centerpoint, WAYMO),
+    "unet": (networks.unet, SEMANTIC_KITTI),
 }
-LAYERS = [(3, width) for width in (16, 32, 48, 64, 96, 128, 256, 384)] + [(5, width) for width in (16, 32, 64)]
-DEPTHWISE_LAYERS = [(3, 64, 64), (3, 256, 256), (5, 64, 64), (7, 64, 64)]
-GROUPED_LAYERS = [*DEPTHWISE_LAYERS, (3, 64, 16), (3, 64, 8), (3, 64, 2), (5, 64, 8), (3, 256, 32)]
+# Width, kernel and groups.
+LAYERS = [(width, 3, 1) for width in (16, 32, 64, 96, 128, 256, 384)] + [(16, 5, 1), (32, 5, 1), (64, 5, 1), (32, 7, 1)]
+DEPTHWISE_LAYERS = [(64, 3, 64), (256, 3, 256), (64, 5, 64), (64, 7, 64)]
+GROUPED_LAYERS = [(64, 3, 16), (64, 3, 8), (64, 3, 2), (64, 5, 8), (256, 3, 32)]
+SPHERES = [(16, 512), (32, 256), (32, 1024), (64, 1024)]  # side and width
 DOPS_VOXELS = (0.1, 0.1, 128)
 TRAINING_BATCH = 4
+ROOM = 1.2  # a captured model's max_voxels and max_points, over the scan's own
 
 
 @dataclass(frozen=True)
 class Job:
     call: Callable[[], object]
     voxels: int
-    queued: bool = False  # timed back to back, so that the host's share is hidden
-
-
-@dataclass(frozen=True)
-class Batch:
-    features: Tensor
-    indices: Tensor
-    shape: list[int]
-    size: int
-
-    def tensor(self, api: ModuleType) -> Any:
-        """With a copy of the indices, so that no library can recognise them from an earlier call."""
-        return api.SparseConvTensor(self.features, self.indices.clone(), self.shape, self.size)
-
-
-def _batch(points: Tensor, voxels: tuple[float, float, int], size: int, dtype: torch.dtype) -> Batch:
-    """Up to four mirror images of the scan, with their points shuffled as a training loader does."""
-    voxelizer = Voxelizer(*voxels, points.device)
-    features, indices = [], []
-    for sample, (x, y) in enumerate([(1, 1), (1, -1), (-1, 1), (-1, -1)][:size]):
-        shuffled = points[torch.randperm(len(points))]
-        sample_features, sample_indices, _ = voxelizer(shuffled * points.new_tensor([x, y, 1, 1]))
-        sample_indices[:, 0] = sample
-        features.append(sample_features)
-        indices.append(sample_indices)
-    return Batch(torch.cat(features).to(dtype), torch.cat(indices), voxelizer.shape, size)
+    # The time of a synchronized call; that of calls back to back; or on a GPU the sum of a call's kernels.
+    clock: Literal["wall", "queued", "kernels"] = "wall"
 
 
 def _calibrated(api: ModuleType, network: Network, batch: Batch) -> nn.Module:
@@ -72,10 +53,10 @@ def _calibrated(api: ModuleType, network: Network, batch: Batch) -> nn.Module:
     return model.eval()
 
 
-def _training(api: ModuleType, network: Network, batch: Batch, dtype: torch.dtype) -> Job:
+def _training(api: ModuleType, network: Network, batch: Batch, dtype: torch.dtype, fused: bool = False) -> Job:
     """Forward and backward, with fp32 weights and autocast for the 16-bit types."""
     with batch.features.device:
-        model = network(api)
+        model = api.fuse(network(api), training=True) if fused else network(api)
 
     def forward() -> Tensor:
         with torch.autocast(batch.features.device.type, dtype, enabled=dtype != torch.float32):
@@ -87,23 +68,40 @@ def _training(api: ModuleType, network: Network, batch: Batch, dtype: torch.dtyp
 
 
 def infer(
-    network: Network, voxels: tuple[float, float, int], api: ModuleType, points: Tensor, dtype: torch.dtype
+    network: Network, grid: Grid, api: ModuleType, points: Tensor, dtype: torch.dtype, fused: bool = False
 ) -> Job:
-    batch = _batch(points, voxels, 1, dtype)
+    batch = grid.batch(points, 1, 4, dtype)
     model = _calibrated(api, network, batch)
+    model = api.fuse(model) if fused else model
     return Job(torch.no_grad()(lambda: model(batch.tensor(api))), len(batch.indices))
 
 
 def train(
-    network: Network, voxels: tuple[float, float, int], api: ModuleType, points: Tensor, dtype: torch.dtype
+    network: Network, grid: Grid, api: ModuleType, points: Tensor, dtype: torch.dtype, fused: bool = False
 ) -> Job:
-    return _training(api, network, _batch(points, voxels, TRAINING_BATCH, torch.float32), dtype)
+    return _training(api, network, grid.batch(points, TRAINING_BATCH, 4, torch.float32), dtype, fused)
+
+
+def captured(
+    network: Network, grid: Grid, api: ModuleType, points: Tensor, dtype: torch.dtype, from_points: bool = False
+) -> Job:
+    """Fused and captured. The copies into and out of the graph are included."""
+    batch = grid.batch(points, 1, 4, dtype)
+    model, room = api.fuse(_calibrated(api, network, batch)), math.ceil(ROOM * len(batch.indices))
+    if not from_points:
+        x = batch.tensor(api)
+        return Job(partial(api.capture(model, x, room), x), len(batch.indices))
+    voxelize = api.Voxelize(grid.voxel, grid.bounds, max_num_points_per_voxel=5).to(points.device, dtype)
+    shuffled = points[torch.randperm(len(points))]
+    whole = api.capture(api.SparseSequential(voxelize, model), shuffled, room, max_points=math.ceil(ROOM * len(points)))
+    return Job(partial(whole, shuffled), len(batch.indices))
 
 
 def points_to_features(api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
     """From points on the device to 32 features for each point. A peer gets this library's voxelizer."""
-    voxelizer, batch = Voxelizer(*DOPS_VOXELS, points.device), _batch(points, DOPS_VOXELS, 1, dtype)
-    model = _calibrated(api, networks.dops, batch)
+    voxelizer = Voxelizer(*DOPS_VOXELS, points.device)
+    example, sites, _ = voxelizer(points)
+    model = _calibrated(api, networks.dops, Batch(example.to(dtype), sites, voxelizer.shape, 1))
 
     @torch.no_grad()
     def call() -> Tensor:
@@ -111,31 +109,42 @@ def points_to_features(api: ModuleType, points: Tensor, dtype: torch.dtype) -> J
         out = model(api.SparseConvTensor(features.to(dtype), indices, voxelizer.shape, 1))
         return gather_features_by_pc_voxel_id(out.features, rows)
 
-    return Job(call, len(batch.indices))
+    return Job(call, len(sites))
+
+
+def dense(api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
+    batch = COARSE.batch(points, TRAINING_BATCH, 64, dtype)
+    x = batch.tensor(api)
+    return Job(lambda: x.dense().contiguous(), len(batch.indices))
 
 
 def layer(
-    kernel: int, width: int, groups: int, backward: bool, api: ModuleType, points: Tensor, dtype: torch.dtype
+    scene: Grid | Sphere,
+    sizes: tuple[int, int, int],
+    backward: bool,
+    api: ModuleType,
+    points: Tensor,
+    dtype: torch.dtype,
 ) -> Job:
-    """One submanifold layer on the training batch, with its rulebook ready."""
-    batch = _batch(points, VOXELS, TRAINING_BATCH, dtype)
+    """One submanifold layer with its rulebook ready, on a training batch of scans or on one sphere."""
+    width, kernel, groups = sizes
+    batch = scene.batch(points, TRAINING_BATCH if isinstance(scene, Grid) else 1, width, dtype)
     with points.device:
         conv = api.SubMConv3d(width, width, kernel, groups=groups, bias=False, indice_key="ready").to(dtype)
-        features, gradient = torch.randn(2, len(batch.indices), width, dtype=dtype)
-    features = features.detach().requires_grad_(backward)
+    features, gradient = batch.features.requires_grad_(backward), torch.randn_like(batch.features)
     conv.requires_grad_(backward)
-    x = conv(batch.tensor(api).replace_feature(features)).replace_feature(features)
+    x = conv(batch.tensor(api)).replace_feature(features)
 
     def call() -> object:
         out = conv(x).features
         return torch.autograd.grad(out, [features, conv.weight], gradient) if backward else out
 
-    return Job(call, len(features), queued=True)
+    return Job(call, len(features), "kernels")
 
 
 def scaling(voxels: int, api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
     """A training step on one sample, made of copies of the scan side by side."""
-    tile = _batch(points, VOXELS, 1, torch.float32)
+    tile = WAYMO.batch(points, 1, 4, torch.float32)
     position = torch.arange(voxels, device=points.device)
     copy, row = position // len(tile.indices), position % len(tile.indices)
     indices = tile.indices[row]
@@ -150,23 +159,41 @@ def tiny(api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
         conv = api.SubMConv2d(16, 16, 3, indice_key="ready").to(dtype).requires_grad_(False)
         indices = torch.arange(10, dtype=torch.int32)[:, None].repeat(1, 3)
         x = conv(api.SparseConvTensor(torch.randn(10, 16, dtype=dtype), indices, [124, 124], 64))
-    return Job(lambda: conv(x), len(indices), queued=True)
+    return Job(lambda: conv(x), len(indices), "queued")
 
 
-def all_cases() -> Iterator[tuple[str, str, Callable[[ModuleType, Tensor, torch.dtype], Job]]]:
+Maker = Callable[[ModuleType, Tensor, torch.dtype], Job]
+
+
+def _makers() -> Iterator[tuple[str, Maker]]:
+    for name, backbone in BACKBONES.items():
+        yield f"{name}/infer", partial(infer, *backbone)
+        yield f"{name}/train", partial(train, *backbone)
+        yield f"{name}/infer-fused", partial(infer, *backbone, fused=True)
+        yield f"{name}/train-fused", partial(train, *backbone, fused=True)
+        yield f"{name}/captured", partial(captured, *backbone)
+        yield f"{name}/captured-from-points", partial(captured, *backbone, from_points=True)
+    yield "encoder/infer", partial(infer, networks.encoder, CUBIC)
+    yield "encoder/train", partial(train, networks.encoder, CUBIC)
+    yield "dops/infer", points_to_features
+    yield "stem/infer", partial(infer, networks.stem, CUBIC)
+    yield "strided-stem/infer", partial(infer, networks.strided_stem, CUBIC)
+    yield "dense/forward", dense
+    yield "tiny/forward", tiny
+    for millions in 1, 2, 5, 10:
+        yield f"hourglass-{millions}M/train", partial(scaling, millions * 10**6)
+
+    # Last, since the profiler that times their kernels slows every later launch.
+    layers: dict[str, tuple[Grid | Sphere, tuple[int, int, int]]] = {}
+    for width, kernel, groups in LAYERS + DEPTHWISE_LAYERS + GROUPED_LAYERS:
+        layers[f"subm{width}-k{kernel}" + (f"-g{groups}" if groups > 1 else "")] = WAYMO, (width, kernel, groups)
+    for side, width in SPHERES:
+        layers[f"sphere{side}-{width}"] = Sphere(side), (width, 3, 1)
+    for name, arguments in layers.items():
+        yield f"{name}/forward", partial(layer, *arguments, False)
+        yield f"{name}/forward+backward", partial(layer, *arguments, True)
+
+
+def all_cases() -> list[tuple[str, str, Maker]]:
     """The name, the precision, and what makes the job."""
-    makers = {}
-    for name, (network, voxels) in NETWORKS.items():
-        makers[f"{name}/infer"] = partial(infer, network, voxels)
-        makers[f"{name}/train"] = partial(train, network, voxels)
-    makers["dops/infer"] = partial(points_to_features)
-    for kernel, width, groups in [(*sizes, 1) for sizes in LAYERS] + GROUPED_LAYERS:
-        name = f"subm{width}-k{kernel}" + (f"-g{groups}" if groups > 1 else "")
-        makers[f"{name}/forward"] = partial(layer, kernel, width, groups, False)
-        makers[f"{name}/forward+backward"] = partial(layer, kernel, width, groups, True)
-    for name, maker in makers.items():
-        for precision in DTYPES:
-            yield name, precision, maker
-    for millions in (1, 2, 5, 10):
-        yield f"scaling/{millions}M", "fp16", partial(scaling, millions * 10**6)
-    yield "tiny/forward", "fp16", tiny
+    return [(name, precision, maker) for name, maker in _makers() for precision in DTYPES]

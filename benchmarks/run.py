@@ -1,14 +1,14 @@
 """Times networks, single layers and growth with size, on a scan or on a generated street.
 
 Case names are NAME/MODE/PRECISION, as in second/infer/fp16 and subm96-k3/forward+backward/bf16; cases.py and
-networks.py define them. Times are medians of synchronized calls, and memory is the peak above what was held before.
+networks.py define them. A network's time is the median of synchronized calls, and a single layer's is the sum of its
+kernels. Memory is the peak above what was held before.
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib
-import inspect
 import json
 import re
 import statistics
@@ -17,14 +17,21 @@ from pathlib import Path
 
 import torch
 
-from cases import DOPS_VOXELS, DTYPES, Job, all_cases
+from cases import DTYPES, Job, all_cases
 from spconv._demo.clock import device_name, milliseconds
 from spconv._demo.scan import read_scan
 from spconv._demo.street import street_scan
-from spconv.models import DOPSUNet
 
 OURS = "spconv.pytorch"
-DOPS_WIDTHS = inspect.signature(DOPSUNet).parameters["widths"].default
+
+
+def kernel_milliseconds(job: Job, calls: int = 5) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        for _ in range(calls):
+            job.call()
+            torch.cuda.synchronize()
+    on_gpu = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return sum(event.device_time for event in on_gpu) / 1e3 / calls
 
 
 def measure(job: Job, device: torch.device, seconds: float) -> dict[str, float]:
@@ -37,7 +44,7 @@ def measure(job: Job, device: torch.device, seconds: float) -> dict[str, float]:
     if device.type == "cuda":
         result["peak_mib"] = (torch.cuda.max_memory_allocated() - held) / 2**20
 
-    calls = max(1, int(5 / once)) if job.queued else 1
+    calls = max(1, int(5 / once)) if job.clock != "wall" else 1
 
     def sample() -> None:
         for _ in range(calls):
@@ -47,6 +54,8 @@ def measure(job: Job, device: torch.device, seconds: float) -> dict[str, float]:
     deadline = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:
         times.append(milliseconds(sample, device) / calls)
+    if job.clock == "kernels" and device.type == "cuda":
+        return {**result, "ms": kernel_milliseconds(job)}
     return {**result, "ms": statistics.median(times)}
 
 
@@ -57,7 +66,9 @@ def describe(result: dict[str, float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scan", nargs="?", type=Path, help="a KITTI .bin, nuScenes .pcd.bin or .npy file")
+    parser.add_argument(
+        "scan", nargs="?", type=Path, help="a file that spconv.utils.read_points reads, in metres around the sensor"
+    )
     parser.add_argument("--peer", metavar="MODULE", help="also time a library with the 2.x API: spconv_triton.pytorch")
     parser.add_argument("--only", metavar="REGEX", default="", help="the cases whose names match")
     parser.add_argument("--json", metavar="FILE", type=Path, help="save the figures")
@@ -80,8 +91,7 @@ def main() -> None:
     source = args.scan.name if args.scan else "a generated street"
     report = {"device": device_name(device), "torch": torch.__version__, "scan": source, "cases": {}}
     print(f"{report['device']}, PyTorch {torch.__version__}, {source} ({len(points):,} points)")
-    print(f"dops has the widths {DOPS_WIDTHS} and voxels of {DOPS_VOXELS[0]} m")
-    print(f"{'case':34}{'voxels':>11}" + "".join(f"{api.__name__:>24}" for api in apis))
+    print(f"{'case':40}{'voxels':>11}" + "".join(f"{api.__name__:>24}" for api in apis))
 
     for name, precision, make_job in chosen:
         torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
@@ -98,7 +108,7 @@ def main() -> None:
             else:
                 results[api.__name__] = result
                 columns += f"{describe(result):>24}"
-        print(f"{name + '/' + precision:34}{results[OURS]['voxels']:11,}{columns}", flush=True)
+        print(f"{name + '/' + precision:40}{results[OURS]['voxels']:11,}{columns}", flush=True)
         if args.json:  # after every case, since a peer can take minutes over each
             args.json.write_text(json.dumps(report, indent=1))
 
