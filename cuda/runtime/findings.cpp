@@ -1,8 +1,10 @@
 // The pinned memory that kernels write their findings to.
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <mutex>
 #include <stdexcept>
+#include <thread>
 #include <vector>
 
 #include "report.h"
@@ -24,15 +26,18 @@ Pool& pool() {
   return *instance;
 }
 
-bool arrived(const Findings* findings) { return __atomic_load_n(&findings->distinct_sites, __ATOMIC_ACQUIRE) >= 0; }
+bool arrived(const Findings* findings) {
+  return reinterpret_cast<const std::atomic<int64_t>&>(findings->distinct_sites).load(std::memory_order_acquire) >= 0;
+}
 
 cudaError_t stream_status(int device, Stream stream) {
   int current = 0;
   check(cudaGetDevice(&current));
-  check(cudaSetDevice(device));  // the default stream is the current device's
+  // The default stream is the current device's. Setting the same device again would leave a green context.
+  if (current != device) check(cudaSetDevice(device));
   const cudaError_t status = cudaStreamQuery(stream);
   if (status == cudaErrorNotReady) cudaGetLastError();
-  check(cudaSetDevice(current));
+  if (current != device) check(cudaSetDevice(current));
   return status;
 }
 }  // namespace
@@ -64,16 +69,20 @@ void release_findings(Findings* findings, bool pending) {
 void wait_for_findings(const Findings& findings, int device, Stream stream) {
   if (arrived(&findings)) return;
   using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::milliseconds kPatience(2);
-  // After a fault anywhere on the device the kernel never runs, so the stream is asked now and then.
-  for (auto asked = Clock::now(); !arrived(&findings);) {
-    if (Clock::now() - asked < kPatience) continue;
+  constexpr std::chrono::microseconds kFirstQuery(50), kBetweenQueries(2000), kSpin(1000);
+  const auto start = Clock::now();
+  // The stream is asked soon, because a driver that batches launches, as WSL2's does, holds them back until then; and
+  // again now and then, because after a fault anywhere on the device the kernel never runs.
+  for (auto next_query = start + kFirstQuery; !arrived(&findings);) {
+    const auto now = Clock::now();
+    if (now - start > kSpin) std::this_thread::yield();
+    if (now < next_query) continue;
     const cudaError_t status = stream_status(device, stream);
     if (status != cudaErrorNotReady) {
       check(status);
       if (!arrived(&findings)) throw std::runtime_error("spconv's index kernel ended without a report");
     }
-    asked = Clock::now();
+    next_query = now + kBetweenQueries;
   }
 }
 

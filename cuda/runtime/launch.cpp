@@ -9,6 +9,7 @@
 
 #include "cuda_entry.h"
 #include "require.h"
+#include "runtime/driver.h"
 #include "runtime/probe.h"
 
 namespace spconv::cuda {
@@ -43,6 +44,14 @@ void allow_shared_bytes(const Context& context, const void* kernel, int bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device_of(context).shared_bytes - static_cast<int>(attributes.sharedSizeBytes)));
   done = true;
+}
+
+// All the blocks of a cooperative launch run at once, so it gets no more than its stream has room for.
+int64_t blocks_to_launch(const Context& context, const void* kernel, const Shape& shape) {
+  if (!shape.cooperative) return shape.blocks;
+  const int each =
+      resident_blocks(context, kernel, shape.threads, shape.shared_bytes) / device_of(context).multiprocessors;
+  return std::min<int64_t>(shape.blocks, int64_t{each} * stream_multiprocessors(context));
 }
 }  // namespace
 
@@ -82,7 +91,7 @@ void launch_untyped(const Context& context, const void* kernel, const Shape& sha
   if (shape.blocks == 0) return;
   detail::require(shape.blocks <= std::numeric_limits<int32_t>::max(), "the input is too large for one launch");
   allow_shared_bytes(context, kernel, shape.shared_bytes);
-  const dim3 grid(static_cast<unsigned>(shape.blocks));
+  const dim3 grid(static_cast<unsigned>(blocks_to_launch(context, kernel, shape)));
   const dim3 block(shape.threads);
   check(shape.cooperative
             ? cudaLaunchCooperativeKernel(kernel, grid, block, arguments, shape.shared_bytes, context.stream())

@@ -47,6 +47,8 @@ std::shared_ptr<void> allocate_on_current_stream(const Context& context, size_t 
 }
 
 thread_local Stream sites_stream = nullptr;
+// What both streams of a graph use. The cudaMallocAsync allocator would free it on a third, which never rejoins them.
+thread_local std::vector<std::shared_ptr<void>> shared_by_streams;
 
 #ifdef SPCONV_CUDA
 // It reads only memory of its own, so it has no use to record.
@@ -63,7 +65,10 @@ class SitesContext final : public Context {
 #endif
 }  // namespace
 
-void set_sites_stream(Stream stream) { sites_stream = stream; }
+void set_sites_stream(Stream stream) {
+  sites_stream = stream;
+  shared_by_streams.clear();
+}
 
 TorchContext::TorchContext(at::Device device) : Context(context_for(device)), guard_(device) {
 #ifdef SPCONV_CUDA
@@ -84,7 +89,9 @@ std::shared_ptr<void> TorchContext::allocate(size_t bytes) const { return alloca
 
 void TorchContext::record_use([[maybe_unused]] const std::shared_ptr<void>& memory) const {
 #ifdef SPCONV_CUDA
-  if (const Owner* owner = std::get_deleter<Owner>(memory)) {
+  if (for_sites_) {
+    shared_by_streams.push_back(memory);
+  } else if (const Owner* owner = std::get_deleter<Owner>(memory)) {
     c10::cuda::CUDACachingAllocator::recordStream(owner->memory, c10::cuda::getCurrentCUDAStream());
   }
 #endif

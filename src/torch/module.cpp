@@ -43,7 +43,11 @@ struct Builder {
 py::object traceable_indices(const py::object& sites) {
   if (!py::hasattr(sites, "_indices")) {
     const c10::InferenceMode usable_in_any_mode(false);
-    sites.attr("_indices") = indices_of(sites.cast<const Sites&>());
+    const auto& native = sites.cast<const Sites&>();
+    sites.attr("_indices") = [&] {
+      const py::gil_scoped_release release;
+      return indices_of(native);
+    }();
   }
   return sites.attr("_indices");
 }

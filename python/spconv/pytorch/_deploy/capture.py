@@ -118,11 +118,15 @@ class Captured:
             sites_stream.wait_stream(stream)
             try:
                 _C.set_sites_stream(sites_stream.cuda_stream)
-                recording = self._padded.record()
+                self._keep(self._padded.record())
             finally:
+                sites_stream.wait_stream(stream)  # ending frees the rulebooks, on their own stream
                 _C.set_sites_stream(0)
                 stream.wait_stream(sites_stream)
-        self._keep(recording)
+        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            # There a graph's memory exists only once it has run, and to free it before that aborts the process.
+            graph.replay()
+            self._padded.status.check(self._device)
         return graph
 
     def _replay(self, graph: torch.cuda.CUDAGraph, x: Any) -> None:
