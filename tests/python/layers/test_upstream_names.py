@@ -43,6 +43,8 @@ RUNNERS = {
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("how", ["subclass", "instance", "patch"])
 def test_an_override_of_conv_forward_is_honoured(how, runner, device, monkeypatch):
+    if runner == "compile" and torch.__version__ < (2, 11):
+        pytest.skip("sparse layers enter graphs from PyTorch 2.11")
     layer = (Doubled if how == "subclass" else sp.SubMConv3d)(4, 4, 3)
     model = sp.SparseSequential(layer, nn.BatchNorm1d(4), nn.ReLU()).to(device).eval().requires_grad_(False)
     plain, x = sp.SubMConv3d(4, 4, 3).to(device), sparse(random_sites(device=device))

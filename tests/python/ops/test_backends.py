@@ -129,6 +129,8 @@ def interrupted_at(call):
     calls = []
 
     def trace(frame, event, _):
+        if sys.version_info < (3, 11) and frame.f_lasti >= 0:
+            return  # a generator resumes; there an error from a tracer, unlike a signal's, skips its `finally`
         if frame.f_globals.get("__name__", "").startswith("spconv."):
             calls.append(None)
             if len(calls) == call:

@@ -97,7 +97,8 @@ def test_compiled_and_captured_models_follow_the_switch(keep, device):
     model = sp.SparseSequential(LAYERS["subm"](4), LAYERS["inverse"](4)).to(device).eval().requires_grad_(False)
     x = sparse(random_sites(device=device))
     wider = with_rows_outside(x)
-    for run in torch.compile(model, fullgraph=True, backend="eager"), sp.capture(model, x, 400):
+    whole = torch.__version__ >= (2, 11)  # from which sparse layers enter graphs
+    for run in torch.compile(model, fullgraph=whole, backend="eager"), sp.capture(model, x, 400):
         torch.testing.assert_close(run(wider).features, model(wider).features)
 
 
