@@ -36,7 +36,7 @@ struct Convolution {
   // Overrides of the cost model, for tests and benchmarks. A kernel that cannot do the job is not taken.
   Kernel kernel = Kernel::kAuto;
   RowOrder row_order = RowOrder::kAuto;
-  Tiling tiling;
+  Tiling tiling = {};
 
   int64_t x_rows() const { return inverse ? rulebook->output_rows() : rulebook->input_rows(); }
   int64_t y_rows() const { return inverse ? rulebook->input_rows() : rulebook->output_rows(); }
