@@ -22,7 +22,7 @@ constexpr int kStepBytes = kParts* block_bytes(kColumns);
 
 // A stage is a panel of x, then the weight's blocks [step, part].
 template <int kColumns>
-using PipelineFor = Pipeline<kXBytes + kStageSteps * kStepBytes<kColumns>, kRows * sizeof(int32_t)>;
+using PipelineFor = Pipeline<kXBytes + kStageSteps * kStepBytes<kColumns>, kRows * sizeof(int32_t), Readers::kThreads>;
 
 // ldmatrix gives lane t of a quad word t of four pieces: channels t, 4 + t, 8 + t and 12 + t of a step.
 [[maybe_unused]] __device__ __forceinline__ void split_step(uint32_t (&x)[kParts][4], uint32_t address) {

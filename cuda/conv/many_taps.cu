@@ -33,7 +33,7 @@ struct Layout {
   static constexpr int kEntryBytes = kRows * sizeof(int32_t);                 // likewise
   static constexpr int kStageBytes = kTaps * (kWeightBytes + kEntryBytes);
   static constexpr int kAlignment = 128;
-  using Stages = Ring<5, kStageBytes>;  // few, which leaves the gathers a large L1 cache
+  using Stages = Ring<5, kStageBytes, Readers::kThreads>;  // few, which leaves the gathers a large L1 cache
   static constexpr int kSharedBytes = kAlignment + Stages::kBytes;
 };
 
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, 1) many_taps_kernel(const __grid_con
   extern __shared__ uint4 shared[];
   __shared__ Affines<kColumns> affines;
   typename L::Stages stages(detail::round_up(shared_address(shared), L::kAlignment));
-  if (threadIdx.x == 0) stages.initialize(1, kWarpgroups * kWarpgroup / 32);
+  if (threadIdx.x == 0) stages.initialize(1, kWarpgroups * kWarpgroup);
   const Schedule<kRows, kColumns> schedule(problem);
   affines.load(problem, schedule.first_column(), kThreads);
   __syncthreads();

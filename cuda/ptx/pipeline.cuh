@@ -51,9 +51,13 @@ __device__ __forceinline__ void tma_copy_box(uint32_t target, const void* tensor
       : "memory");
 }
 
+// Who reports that a slot has been read. Where only wgmma reads it, one lane speaks for its warp. Threads that load
+// from it each speak for themselves, so that racecheck can follow the order.
+enum class Readers { kWarps, kThreads };
+
 // Slots of shared memory that writers fill and readers empty, in turn, with an mbarrier for each of the two. Each
 // thread keeps its own place in the ring.
-template <int kSlots, int kSlotBytes>
+template <int kSlots, int kSlotBytes, Readers kReaders>
 class Ring {
  public:
   static_assert(kSlots >= 2 && kSlotBytes % 16 == 0);
@@ -74,11 +78,12 @@ class Ring {
     }
   }
 
-  // One thread, before the block synchronizes. Writers are counted in threads, readers in warps.
+  // One thread, before the block synchronizes. Both counts are of threads.
   __device__ void initialize(int writers, int readers) const {
+    const int arrivals = kReaders == Readers::kWarps ? readers / 32 : readers;
     for (int slot = 0; slot < kSlots; ++slot) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full(slot)), "r"(writers) : "memory");
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty(slot)), "r"(readers) : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty(slot)), "r"(arrivals) : "memory");
     }
     fence_async_proxy();
   }
@@ -117,7 +122,7 @@ class Ring {
 
   // Reading warp: has done with the slot just received.
   __device__ void leave() {
-    arrive_as_warp(empty(slot_));
+    arrive_as_reader(empty(slot_));
     advance();
   }
 
@@ -129,7 +134,7 @@ class Ring {
   }
 
   __device__ void release() {
-    if (held_ >= 0) arrive_as_warp(empty(held_));
+    if (held_ >= 0) arrive_as_reader(empty(held_));
     held_ = -1;
   }
 
@@ -141,7 +146,8 @@ class Ring {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
 
-  __device__ static void arrive_as_warp(uint32_t barrier) {
+  __device__ static void arrive_as_reader(uint32_t barrier) {
+    if (kReaders == Readers::kThreads) return arrive(barrier);
     __syncwarp();
     asm volatile(
         "{ .reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier)
@@ -163,14 +169,14 @@ class Ring {
 };
 
 // The block's shared memory: as many stages as fit, the ring of sources, and scratch space.
-template <int kStageBytes, int kSourceBytes, int kScratchBytes = 0>
+template <int kStageBytes, int kSourceBytes, Readers kStageReaders = Readers::kWarps, int kScratchBytes = 0>
 struct Pipeline {
   static constexpr int kAlignment = 1024;    // of a swizzled panel
   static constexpr int kStaticBytes = 2048;  // that a kernel may declare besides
   static constexpr int kFitting = (214 * 1024 - kScratchBytes) / kStageBytes;
   static constexpr int kStages = kFitting < 8 ? kFitting : 8;
-  using Stages = Ring<kStages, kStageBytes>;
-  using Sources = Ring<8, kSourceBytes>;
+  using Stages = Ring<kStages, kStageBytes, kStageReaders>;
+  using Sources = Ring<8, kSourceBytes, Readers::kThreads>;
   static constexpr int kSourcesOffset = detail::round_up(Stages::kBytes, 128);
   static constexpr int kScratchOffset = kSourcesOffset + detail::round_up(Sources::kBytes, 128);
   static constexpr int kSharedBytes = kAlignment + kScratchOffset + kScratchBytes;
@@ -193,8 +199,8 @@ struct Pipeline {
       : stages(detail::round_up(shared_address(shared), kAlignment)),
         sources(stages.first_address() + kSourcesOffset),
         scratch(stages.first_address() + kScratchOffset) {
-    if (threadIdx.x == 0) stages.initialize(kWarpgroup + tma_writers, kConsumers * kWarpgroup / 32);
-    if (threadIdx.x == 32) sources.initialize(1, kWarpgroup / 32);
+    if (threadIdx.x == 0) stages.initialize(kWarpgroup + tma_writers, kConsumers * kWarpgroup);
+    if (threadIdx.x == 32) sources.initialize(1, kWarpgroup);
   }
 
   // Gives each warpgroup its role, and the registers for it. feed(warp) runs in one thread of each of the last four

@@ -37,7 +37,8 @@ struct Layout {
   static constexpr int kGradientOffset = kParts * kPartBytes;
   static constexpr int kAhead = 4 / kPanels;  // chunks whose copies are under way
   static constexpr int kGatheredBytes = kPanels * kOwnPairs * kWarpgroup * 16;
-  using Pipe = Pipeline<kGradientOffset + kConsumers * kGradientBytes, 2 * kListBytes, kAhead * kGatheredBytes>;
+  using Pipe = Pipeline<kGradientOffset + kConsumers * kGradientBytes, 2 * kListBytes, Readers::kThreads,
+                        kAhead * kGatheredBytes>;
   static_assert(Pipe::kStages >= kAhead + 2, "one stage is multiplied while the next is split");
 };
 
