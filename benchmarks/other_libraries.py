@@ -20,7 +20,8 @@ import MinkowskiEngine as ME
 import spconv.pytorch
 import torchsparse
 import torchsparse.nn as spnn
-from cases import DTYPES, NETWORKS, TRAINING_BATCH, Batch, _batch
+from cases import DTYPES, TRAINING_BATCH
+from scenes import SEMANTIC_KITTI, Batch
 from spconv._demo.clock import device_name, milliseconds
 from spconv._demo.scan import read_scan
 from spconv._demo.street import street_scan
@@ -140,7 +141,7 @@ def main(argv: list[str] | None = None) -> None:
         for precision in "fp16", "fp32":
             torch.manual_seed(0)
             dtype = DTYPES[precision]
-            batch = _batch(points, NETWORKS["unet"][1], samples, dtype if mode is infer else torch.float32)
+            batch = SEMANTIC_KITTI.batch(points, samples, 4, dtype if mode is infer else torch.float32)
             calls = [mode(api, batch, dtype) for api in (None, Minkowski, TorchSparse)]
             turns = [[milliseconds(call, device) for call in calls] for _ in range(args.calls)]
             ours, *others = (statistics.median(times) for times in zip(*turns, strict=True))
