@@ -27,7 +27,7 @@ void look_up(const Context& context, const Sites& sites, const int32_t* coordina
 
 // The two grids may differ in size. Of output rows that share a site, only the first reads anything. Waits for the
 // device only if either set of sites has yet to be validated.
-std::shared_ptr<Rulebook> rulebook_onto(const Context& context, const Sites& input, std::shared_ptr<const Sites> output,
+std::shared_ptr<Rulebook> rulebook_onto(const Context& caller, const Sites& input, std::shared_ptr<const Sites> output,
                                         const std::vector<Stencil>& stencils);
 
 }  // namespace spconv
