@@ -75,10 +75,12 @@ TEST_P(Pools, Average) {
   });
 }
 
-TEST_P(Pools, SubmanifoldDuplicatesAreRefused) {
+TEST_P(Pools, GradientsRefuseSubmanifoldDuplicates) {
   const Layer layer = make_layer({1, {4}}, {{0, 1}, {0, 1}}, {Kind::kSubmanifold, {3}, {1}, {0}, {1}, {0}});
   const Array rows = blank(2, DType::kFloat32);
-  EXPECT_REFUSED("duplicate", average_pool(context, {layer.rulebook.get(), 1, rows.dtype}, rows.data, rows.data));
+  const Pooling pooling{layer.rulebook.get(), 1, rows.dtype};
+  EXPECT_REFUSED("duplicate", average_pool_gradient(context, pooling, rows.data, rows.data));
+  EXPECT_REFUSED("duplicate", sum_pool_gradient(context, pooling, rows.data, rows.data));
 }
 
 SPCONV_ON_EACH_DEVICE(Pools);
