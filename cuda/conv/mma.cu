@@ -18,8 +18,10 @@ constexpr int kRows = 128;
 constexpr int kStages = 4;
 constexpr int kPieces = 4;  // of 16 bytes, in a row of a stage
 
-// Swizzled, so that eight consecutive rows of one piece fall in different banks.
-__device__ __forceinline__ int piece_at(int row, int piece) { return row * kPieces + (piece ^ (row / 2 % kPieces)); }
+// Swizzled, so that eight consecutive rows of one piece fall in different banks. Unused below sm_80.
+[[maybe_unused]] __device__ __forceinline__ int piece_at(int row, int piece) {
+  return row * kPieces + (piece ^ (row / 2 % kPieces));
+}
 
 // sums += x[first_row...] weight[first_column...]^T over the first `pieces` of a stage. Columns follow the rows in it.
 template <Math kMath, int kRowTiles, int kTiles>
