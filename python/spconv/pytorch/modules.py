@@ -6,7 +6,7 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor, bfloat16, float16, nn
@@ -53,9 +53,12 @@ class _TakesSparse:
         """As for any module. The hook gets the gradients of the features in the place of sparse tensors."""
         return backward_hooks.register(self, hook, prepend, is_pre_hook=True)
 
-    def __prepare_scriptable__(self) -> NoReturn:
+    def __prepare_scriptable__(self) -> Self:
+        # A program's own subclass may work on plain tensors. Its sparse children refuse for themselves.
+        if not any(kind.__module__.startswith("spconv.") and "forward" in vars(kind) for kind in type(self).__mro__):
+            return self
         raise RuntimeError(
-            f"torch.jit.script cannot compile {type(self).__name__}, or any other sparse module. Use torch.export or "
+            f"torch.jit.script cannot compile {type(self).__name__}, or any other sparse layer. Use torch.export or "
             "torch.compile, spconv.pytorch.export for C++, or script the model's dense parts by themselves"
         )
 

@@ -272,6 +272,31 @@ def test_threads_share_an_unpickled_tensor(device):
                 assert_same(result, up(y))
 
 
+def test_a_relu_in_place_may_follow_a_backward_hook():
+    layer, x, seen = sp.SubMConv3d(4, 4, 3), sparse(random_sites()), []
+    model = sp.SparseSequential(layer, nn.ReLU(inplace=True))
+    gradient = outcome(model, x)[1]
+    layer.register_full_backward_hook(lambda _, inputs, outputs: seen.append(inputs[0]))
+    close(outcome(model, x)[1], gradient)
+    close(seen, [gradient])
+
+
+class OnPlainTensors(sp.SparseModule):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+def test_a_sparse_module_of_plain_layers_can_be_scripted():
+    model, x = OnPlainTensors(nn.Linear(4, 4)), torch.randn(3, 4)
+    close(torch.jit.script(model)(x), model(x))
+    with pytest.raises(RuntimeError, match="cannot compile SubMConv3d"):
+        torch.jit.script(OnPlainTensors(sp.SubMConv3d(4, 4, 3)))
+
+
 def test_tools_that_cannot_be_served_name_the_way_forward():
     model, x = sp.SparseSequential(sp.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4)), sparse(random_sites())
     with pytest.raises(RuntimeError, match=r"torch\.export"):

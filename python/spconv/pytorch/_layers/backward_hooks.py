@@ -27,10 +27,15 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def _on_features(setup: Callable[[tuple[Any, ...]], Any], values: tuple[Any, ...]) -> tuple[Any, ...]:
+def _on_features(setup: Callable[[tuple[Any, ...]], Any], values: tuple[Any, ...], copy: bool) -> tuple[Any, ...]:
+    """`setup` gives views that may not be edited in place. With `copy`, a ReLU that follows may edit the features."""
+
+    def rebuilt(value: Any, new: Any) -> Any:
+        return value.replace_feature(new.clone() if copy else new) if isinstance(value, SparseConvTensor) else new
+
     plain = tuple(value.features if isinstance(value, SparseConvTensor) else value for value in values)
     return tuple(
-        value if new is old else value.replace_feature(new) if isinstance(value, SparseConvTensor) else new
+        value if new is old else rebuilt(value, new)
         for value, old, new in zip(values, plain, setup(plain), strict=True)
     )
 
@@ -39,7 +44,7 @@ def _before(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     hooks = vars(module)[_ATTRIBUTE]
     call = BackwardHook(module, list(hooks.after.values()), list(hooks.before.values()))
     _calls.open.append((module, call))
-    return _on_features(call.setup_input_hook, args)
+    return _on_features(call.setup_input_hook, args, copy=False)
 
 
 def _after(module: nn.Module, args: tuple[Any, ...], result: Any) -> Any:
@@ -47,8 +52,8 @@ def _after(module: nn.Module, args: tuple[Any, ...], result: Any) -> Any:
         return result
     setup = _calls.open.pop()[1].setup_output_hook
     if not isinstance(result, tuple):
-        return _on_features(setup, (result,))[0]
-    results = _on_features(setup, result)
+        return _on_features(setup, (result,), copy=True)[0]
+    results = _on_features(setup, result, copy=True)
     return results if type(result) is tuple else type(result)(*results)
 
 
