@@ -81,6 +81,7 @@ class _TracedProperty(property):
         """Python reads through a subclass of `property` more slowly, unless the getter is native, as `read` is."""
         super().__init__(read or plain.fget, plain.fset)
         vars(self).update(fget=plain.fget, getter=plain.getter, setter=plain.setter)  # for the compiler and subclasses
+        self.__doc__ = plain.__doc__  # not that of `read`
 
     def __set__(self, owner: Any, value: Any) -> None:
         self.fset(owner, value)  # type: ignore[misc]
