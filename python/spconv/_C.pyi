@@ -292,6 +292,9 @@ def has_duplicates(rulebook: Rulebook) -> bool:
     """True for a submanifold rulebook on duplicate coordinates."""
 
 def is_jit_tracing() -> bool: ...
+def pack_hooks() -> list[object]:
+    """Those of the saved-tensor hooks that are active, innermost first."""
+
 def note_read(sparse: object) -> None:
     """Under saved-tensor hooks, calls `recomputation.guard`."""
 

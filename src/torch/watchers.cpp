@@ -33,15 +33,20 @@ py::handle handle_of(const Hook& hook) {
   }
 }
 
+py::list pack_hooks() {
+  py::list hooks;
+  for (auto stack = at::SavedTensorDefaultHooks::get_tls_state().stack; !stack.empty(); stack.pop()) {
+    hooks.append(handle_of(stack.top().first));
+  }
+  return hooks;
+}
+
 // Every layer calls the next three, so they do without pybind11's dispatch, which takes several times as long.
 
 PyObject* note_read(PyObject* /*module*/, PyObject* sparse) {
-  const auto& active = at::SavedTensorDefaultHooks::get_tls_state().stack;
-  if (active.empty()) Py_RETURN_NONE;
+  if (at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) Py_RETURN_NONE;
   try {
-    py::list hooks;
-    for (auto stack = active; !stack.empty(); stack.pop()) hooks.append(handle_of(stack.top().first));
-    py::module_::import("spconv.pytorch._sparse.recomputation").attr("guard")(py::handle(sparse), hooks);
+    py::module_::import("spconv.pytorch._sparse.recomputation").attr("guard")(py::handle(sparse), pack_hooks());
   } catch (py::error_already_set& error) {
     error.restore();
     return nullptr;
@@ -79,6 +84,7 @@ CountedProduct::CountedProduct(const char* name, const Context& context, const C
 void define_watchers(PyObject* raw_module) {
   if (PyModule_AddFunctions(raw_module, lean_functions) != 0) throw py::error_already_set();
   py::reinterpret_borrow<py::module_>(raw_module)
+      .def("pack_hooks", &pack_hooks)
       .def(
           "count_pairs",
           [](const Rulebook& rulebook) { return count_pairs(TorchContext(torch_device(rulebook.device())), rulebook); },

@@ -15,7 +15,9 @@ from spconv._native import _C
 from spconv.pytorch import core
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer
 from spconv.pytorch._ops.backend import Backend
+from spconv.pytorch._ops.traversal import register_pytree
 from spconv.pytorch._sparse.entries import Entry
+from spconv.pytorch._sparse.recomputation import note_assignment
 from spconv.pytorch._sparse.sites import Route
 
 
@@ -38,6 +40,7 @@ class SparseConvTensor(core.SparseConvTensor):
 
     @features.setter
     def features(self, features: Tensor) -> None:
+        note_assignment(self, "features")
         self._features = features
 
     if not TYPE_CHECKING:
@@ -69,6 +72,7 @@ class _TupleEntry(Entry):
         return tuple(self)[index]
 
 
+register_pytree(SparseConvTensor)  # `assignable_copy` makes one without its constructor
 torch.serialization.add_safe_globals([SparseConvTensor, _TupleEntry])
 
 

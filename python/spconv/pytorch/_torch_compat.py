@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 __all__ = ["BatchNormBase", "TorchDispatchMode", "pytree", "without_compiler", "without_dispatch_modes"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Tracers
 
@@ -38,6 +40,12 @@ def is_in_make_fx() -> bool:
 def sizes_may_depend_on_data() -> bool:
     mode = torch._guards.detect_fake_mode()
     return mode is not None and mode.shape_env is not None and mode.shape_env.allow_dynamic_output_shape_ops
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would load the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def _traced_frame() -> Any:

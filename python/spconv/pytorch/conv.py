@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Hashable
 from functools import partial
@@ -14,6 +15,7 @@ from spconv import constants
 from spconv.core import Activation, ConvAlgo
 from spconv.pytorch._layers.checkpoint import convert_on_load, weight_shape
 from spconv.pytorch._layers.folding import keeps_conv_forward
+from spconv.pytorch._layers.gives_way import GivesWay
 from spconv.pytorch._layers.norm import epilogue_of, normalize
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer, _default_voxel_count
 from spconv.pytorch._ops.backend import EAGER, Backend, current, explain_func_transform
@@ -136,16 +138,26 @@ class SparseConvolution(WindowedLayer):
         self.act_alpha = act_alpha
         self.act_beta = act_beta
         self.large_kernel_fast_algo = large_kernel_fast_algo
-        self.weight_shape = list(weight_shape(self, self._layout))
-        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
+        self.weight = nn.Parameter(torch.empty(weight_shape(self, self._layout), device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
         )
         self.reset_parameters()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        try:
+            inspect.signature(cls._conv_forward).bind_partial(*range(5))
+        except TypeError:  # a helper of the subclass's own: it cannot take `training, input, weight, bias`
+            cls._fusable_conv_forward = cls._conv_forward
+
+    @GivesWay
+    @property
+    def weight_shape(self) -> list[int]:
+        return list(weight_shape(self, self._layout))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"act_type": Activation.None_, "act_alpha": 0, "act_beta": 0} | state)
-        vars(self).setdefault("weight_shape", list(weight_shape(self, self._layout)))
         if type(self.act_type).__module__.startswith("cumm."):
             self.act_type = Activation[self.act_type.name]
 

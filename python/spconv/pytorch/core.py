@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -18,9 +19,10 @@ from spconv.core import ConvAlgo
 from spconv.pytorch._ops.backend import Backend, current, is_traced, symbolic
 from spconv.pytorch._ops.lookalike import TorchFunction
 from spconv.pytorch._ops.operations import Densify
-from spconv.pytorch._ops.traversal import open_to_tools
+from spconv.pytorch._ops.traversal import open_to_tools, register_pytree
 from spconv.pytorch._sparse.checks import check_indices
 from spconv.pytorch._sparse.entries import ImplicitGemmIndiceData, IndiceData, entries_on
+from spconv.pytorch._sparse.recomputation import note_assignment
 from spconv.pytorch._sparse.sites import Coordinates, SiteSet
 from spconv.pytorch._sparse.window import Window, expand_nd
 
@@ -94,15 +96,18 @@ class _OfFeatures:
         self._name = name
 
     def __get__(self, x: Any, owner: Any = None) -> Any:
-        return self if x is None else getattr(x._features, self._name)
+        if x is None and owner is not SparseConvTensor:  # a dataclass would take this for its field's default
+            raise AttributeError(self._name)
+        return self if x is None else self._read(x)
+
+    def _read(self, x: Any) -> Any:
+        return getattr(x._features, self._name)
 
 
-class _NotATensor:
+class _NotATensor(_OfFeatures):
     """`dim` is the first thing that PyTorch's norms ask of their input."""
 
-    def __get__(self, x: Any, owner: Any = None) -> Any:
-        if x is None:
-            return self
+    def _read(self, x: Any) -> Any:
         raise AttributeError(
             "a SparseConvTensor has no attribute 'dim': a plain layer takes x.features, or a place in a "
             "SparseSequential. In the place of checkpoint_sequential, checkpoint slices of a SparseSequential; in the "
@@ -143,6 +148,12 @@ class SparseConvTensor:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        mixins = cls.__mro__[cls.__mro__.index(SparseConvTensor) + 1 :]
+        for name, default in vars(SparseConvTensor).items():  # these stand in only where a program has no such name
+            if isinstance(default, _OfFeatures) and inspect.getattr_static(cls, name) is default:
+                for mixin in reversed(mixins):
+                    if name in vars(mixin):
+                        setattr(cls, name, vars(mixin)[name])
         open_to_tools(cls)
 
     def __init__(
@@ -213,6 +224,7 @@ class SparseConvTensor:
     @indices.setter
     def indices(self, indices: Tensor) -> None:
         check_indices(indices)
+        note_assignment(self, "indices")
         self._coordinates = Coordinates(indices)
 
     @property
@@ -334,6 +346,13 @@ class SparseConvTensor:
             return second.__add__(first) if func is Tensor.add_ else symbolic().add_plain(second, first)
         return NotImplemented
 
+    def __setstate__(self, state: Any) -> None:
+        register_pytree(type(self))
+        own, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(own)
+        for name, value in slots.items():
+            setattr(self, name, value)
+
     def __copy__(self) -> Self:
         return self.shadow_copy()
 
@@ -400,7 +419,8 @@ def _densify(backend: Backend, x: SparseConvTensor, channels_first: bool) -> Ten
     return backend.run(Densify(features, sites, channels_first))
 
 
-open_to_tools(SparseConvTensor, "spconv.pytorch.SparseConvTensor")
+open_to_tools(SparseConvTensor)
+register_pytree(SparseConvTensor, "spconv.pytorch.SparseConvTensor")
 
 # So that torch.load opens a sparse tensor with weights_only=True, its default from PyTorch 2.6. None of these runs
 # anything until a layer reads it, and that checks it like any other input.

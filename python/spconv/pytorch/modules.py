@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from spconv.pytorch._layers import backward_hooks
 from spconv.pytorch._layers.folding import calls_may_be_skipped, epilogue_at, is_plain_natively, takes_epilogue
+from spconv.pytorch._layers.gives_way import GivesWay
 from spconv.pytorch._layers.norm import normalize
 from spconv.pytorch._ops.backend import Backend, current, is_traced, symbolic
 from spconv.pytorch._torch_compat import CHILDREN, children_of, is_plain, wrapped_by
@@ -217,6 +218,8 @@ class SparseSequential(SparseModule):
             raise ValueError(f"there is a module named {name!r} already")
         if name == "name":  # the attribute would hide the module
             self.__dict__.pop(name, None)
+        if name in ("append", "extend"):  # `add_module` refuses the name of a method, unless a child has it already
+            children_of(self)[name] = None
         self.add_module(name, module)
         return self
 
@@ -246,8 +249,11 @@ class SparseSequential(SparseModule):
 
     def extend(self, modules: Iterable[nn.Module]) -> Self:
         for module in list(modules):
-            self.append(module)
+            SparseSequential.append(self, module)
         return self
+
+    if not TYPE_CHECKING:
+        append, extend = GivesWay(append), GivesWay(extend)
 
     def _name_at(self, idx: int) -> str:
         if not -len(self) <= operator.index(idx) < len(self):

@@ -337,6 +337,25 @@ def test_a_checkpointed_block_may_change_an_input_that_it_sets_itself():
         gradients(y)
 
 
+def test_a_checkpointed_block_may_compute_the_input_that_it_sets():
+    x = sparse(random_sites(), api=spconv).double()
+    conv, norm = spconv.SubMConv3d(4, 4, 3).double(), nn.BatchNorm1d(4).double()
+    features, indices = x.features, x.indices
+
+    def run(features):
+        x.features, x.indices = norm(features), indices.flip(0)
+        return conv(x).features
+
+    def gradients(y):
+        return torch.autograd.grad(y.square().sum(), [conv.weight, norm.weight])
+
+    close(gradients(checkpoint(run, features, use_reentrant=False)), gradients(run(features)))
+    # To a block that only reads it, what another block assigns is a change.
+    y = checkpoint(lambda: conv(x).features, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="checkpointing"):
+        gradients(checkpoint(run, y, use_reentrant=False))
+
+
 @pytest.mark.parametrize("make", TENSORS.values(), ids=TENSORS)
 def test_what_converts_a_dataclass_leaves_a_sparse_tensor_whole(make):
     x = make(random_sites())

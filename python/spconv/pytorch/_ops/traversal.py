@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -20,7 +21,7 @@ from spconv.pytorch._ops.backend import is_traced
 from spconv.pytorch._ops.lookalike import FieldsForTools
 from spconv.pytorch._sparse.entries import entries_on
 from spconv.pytorch._sparse.sites import Coordinates
-from spconv.pytorch._torch_compat import pytree
+from spconv.pytorch._torch_compat import pytree, run_while_tracing
 
 if TYPE_CHECKING:
     from spconv.pytorch.core import SparseConvTensor
@@ -119,7 +120,7 @@ class _Fields:
 
     _features: Tensor
     indices: Tensor
-    _rest: _Rest
+    _spconv_rest: _Rest
 
 
 def _for_tools(init: Callable[..., None]) -> Callable[..., None]:
@@ -127,31 +128,43 @@ def _for_tools(init: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(init)
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        if "_rest" in kwargs:
-            self.__dict__ = _rebuilt(kwargs["_rest"].x, kwargs["_features"], kwargs["indices"]).__dict__
+        if "_spconv_rest" in kwargs:
+            self.__dict__ = _rebuilt(kwargs["_spconv_rest"].x, kwargs["_features"], kwargs["indices"]).__dict__
             return
         for value in (*args[:2], *kwargs.values()):
             if isinstance(value, Proxy):  # a constructor cannot return another object, so this one becomes it
                 proxy = value.tracer.create_proxy("call_function", type(self), args, kwargs)
                 self.__dict__, self.__class__ = proxy.__dict__, type(proxy)
                 return
+        register_pytree(type(self))
         init(self, *args, **kwargs)
 
     return construct
 
 
-def open_to_tools(kind: Any, saved_name: str | None = None) -> None:
-    """For the sparse tensor's class, and for each subclass. Saved programs hold `saved_name` and the grid."""
+def open_to_tools(kind: Any) -> None:
+    """For the sparse tensor's class, and for each subclass."""
     if "__init__" in vars(kind):
         kind.__init__ = _for_tools(kind.__init__)
     kind.__dataclass_fields__, kind.__dataclass_params__ = FieldsForTools(_Fields), _Fields.__dataclass_params__  # type: ignore[attr-defined]
-    kind._rest = property(_Rest, lambda x, rest: None)
-    pytree.register_pytree_node(
-        kind,
-        _flatten,
-        partial(_unflatten, kind),
-        serialized_type_name=saved_name,
-        to_dumpable_context=tuple,
-        from_dumpable_context=lambda grid: (tuple(grid[0]), grid[1]),
-        flatten_with_keys_fn=_flatten_with_keys,
-    )
+    kind._spconv_rest = property(_Rest, lambda x, rest: None)
+
+
+@run_while_tracing
+def register_pytree(kind: Any, saved_name: str | None = None) -> None:
+    """Saved programs hold `saved_name` and the grid.
+
+    PyTorch refuses a second registration, so a subclass waits for its first instance: the program may have its own.
+    """
+    if kind in pytree.SUPPORTED_NODES:
+        return
+    with suppress(ValueError):  # another thread came first
+        pytree.register_pytree_node(
+            kind,
+            _flatten,
+            partial(_unflatten, kind),
+            serialized_type_name=saved_name,
+            to_dumpable_context=tuple,
+            from_dumpable_context=lambda grid: (tuple(grid[0]), grid[1]),
+            flatten_with_keys_fn=_flatten_with_keys,
+        )

@@ -11,8 +11,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from spconv.pytorch._torch_compat import checkpoint_of, version_of, without_compiler
+from spconv._native import _C
+from spconv.pytorch._torch_compat import checkpoint_of, is_in_backward, version_of, without_compiler
 
 if TYPE_CHECKING:
     from spconv.pytorch.core import SparseConvTensor
@@ -35,12 +37,17 @@ class _Reading:
         self._has_indices = None if indices is None else _watch(indices)
         self._sites = weakref.ref(sites) if indices is None else None
         self.verified_under: weakref.WeakSet[Any] = weakref.WeakSet()  # each recomputation has a hook of its own
+        self.assigned_under: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
-    def change(self, x: SparseConvTensor) -> str | None:
-        if not self._has_features(x._features):
+    def change(self, x: SparseConvTensor, hook: Any) -> str | None:
+        """What differs now, but for what this recomputation has assigned itself."""
+        assigned = self.assigned_under.get(hook, ())
+        if "features" not in assigned and not self._has_features(x._features):
             return "features"
         if self._grid != (x._shape, x.batch_size):
             return "spatial_shape or batch_size"
+        if "indices" in assigned:
+            return None
         if self._has_indices is not None:
             return None if self._has_indices(x._coordinates.indices) else "indices"
         sites = x._coordinates.unedited_sites()
@@ -66,9 +73,18 @@ def guard(x: SparseConvTensor, pack_hooks: list[Any]) -> None:
             if not is_recomputing:
                 readings[id(x)] = _Reading(x)
         elif is_recomputing and hook not in first.verified_under:  # any later change is the block's own, made again
-            if change := first.change(x):
+            if change := first.change(x, hook):
                 raise changed_input(change)
             first.verified_under.add(hook)
+
+
+def note_assignment(x: SparseConvTensor, name: str) -> None:
+    """What a block assigns to its input before it reads it is computed again, and so is another tensor."""
+    if is_dynamo_compiling() or not is_in_backward():
+        return
+    for hook in _C.pack_hooks():
+        if (found := checkpoint_of(hook)) is not None and (first := _readings.get(found[0], {}).get(id(x))):
+            first.assigned_under.setdefault(hook, set()).add(name)
 
 
 def changed_input(change: str) -> RuntimeError:
