@@ -82,6 +82,15 @@ if(SPCONV_PYTHON)
 
   file(GLOB torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
+  # Most of a file's time goes to PyTorch's headers and templates, so files that use the same ones compile as one.
+  set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
+  foreach(group "module|declared|interop|outside_grid|toolbox|waiting|watchers"
+                "convolution|batch_norm|dense|norm_operators|operators|pooling" "context|carried|rulebook|voxelizer")
+    set(members ${torch_sources})
+    list(FILTER members INCLUDE REGEX "/(${group})[.]cpp$")
+    string(REGEX MATCH "[a-z]+" name ${group})
+    set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${name})
+  endforeach()
   target_include_directories(_C SYSTEM PRIVATE ${SPCONV_TORCH_DIR}/include
                                                ${SPCONV_TORCH_DIR}/include/torch/csrc/api/include)
   target_compile_definitions(spconv PUBLIC _GLIBCXX_USE_CXX11_ABI=${SPCONV_TORCH_CXX11_ABI})

@@ -8,10 +8,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 export SPCONV_BUILD_DIR ?= build/extension
+# pip leaves compiling to the first import, which needs little of what is installed. The result must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 EXAMPLE := $(abspath $(SPCONV_BUILD_DIR))/example
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 JOBS := $(or $(MAX_JOBS),$(shell env -u OMP_NUM_THREADS nproc))
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(shell echo $$(($(JOBS) < 8 ? $(JOBS) : 8))) --dist worksteal
 
@@ -19,8 +21,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(shell echo 
 NVCC := $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc,$(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc))
 TORCH ?= $(if $(findstring release 12,$(shell $(NVCC) --version 2>&1)),torch==2.10.*,torch==2.11.*)
 
-.PHONY: demo test quick docs lint build test-stacks test-older-stacks clean
-.NOTPARALLEL:
+.PHONY: demo test quick docs lint lint-python lint-native build test-stacks test-older-stacks clean
 
 demo: build
 	$(BIN)/python -m spconv demo $(SCAN)
@@ -42,11 +43,15 @@ docs: build
 	$(BIN)/python docs/reference.py
 	$(BIN)/python docs/figure.py
 
-# clang-tidy cannot parse current CUDA headers, so it reads the core as a build without CUDA compiles it.
-lint: $(VENV)/.requirements
+lint: lint-python lint-native
+
+lint-python: $(VENV)/.requirements
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# clang-tidy cannot parse current CUDA headers, so it reads the core as a build without CUDA compiles it.
+lint-native:
 	find include src cuda examples tests -regex '.*\.\(h\|cpp\|cu\|cuh\)' | xargs clang-format --dry-run --Werror
 	ls src/*.cpp src/network/*.cpp src/portable/*.cpp | xargs -P $(JOBS) -I FILE clang-tidy --quiet FILE -- -std=c++17 -Iinclude -Isrc
 
