@@ -178,6 +178,30 @@ def conv_on(
     The weight's shape is [out, *kernel, in / groups]. If it is transposed, its memory is [in, *kernel, out / groups].
     """
 
+def int8_pack(weight: Tensor, /) -> Tensor:
+    """int8 [out_channels, taps, in_channels] as int8_conv reads it on any device. That form is not for storing."""
+
+def int8_unpack(packed: Tensor, /) -> Tensor: ...
+def int8_conv(
+    features: Tensor,
+    input_scale: float,
+    packed: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    rulebook: Rulebook,
+    inverse: bool,
+    residual: Tensor | None,
+    residual_scale: float | None,
+    relu: bool,
+    output_scale: float | None,
+    like: Tensor,
+) -> Tensor:
+    """include/spconv/int8.h has the arithmetic. A residual or a result without a scale has the dtype of `like`."""
+
+def int8_quantize(features: Tensor, scale: float, sites: Sites | None = None) -> Tensor:
+    """Skips the rows past the count of `sites`."""
+
+def int8_dequantize(features: Tensor, scale: float, like: Tensor, sites: Sites | None = None) -> Tensor: ...
 def set_device_to_itself(value: bool) -> bool:
     """Lets this thread's norms, and their gradients, assume that nothing else runs on the GPU. Gives the old value."""
 

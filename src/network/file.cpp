@@ -79,7 +79,8 @@ NetworkFile read_network_file(const std::string& path) {
   for (const std::string& name : header.keys()) {
     if (name == "__metadata__") continue;
     const Field entry = header[name];
-    StoredTensor tensor{dtype_of(entry["dtype"]), entry["shape"].integers(), {}};
+    StoredTensor tensor{std::nullopt, entry["shape"].integers(), {}};
+    if (version == 1 || entry["dtype"].text() != "I8") tensor.dtype = dtype_of(entry["dtype"]);
     const std::vector<int64_t> offsets = entry["data_offsets"].integers();
     const int64_t bytes = bytes_of(tensor.shape, tensor.dtype, "tensor " + name);
     require(offsets.size() == 2 && offsets[1] - offsets[0] == bytes, "the file is damaged: the offsets of tensor ",
@@ -102,8 +103,8 @@ DType dtype_of(const Field& name) {
   return kDTypes[name.choice({"F16", "BF16", "F32"})];
 }
 
-int64_t bytes_of(const std::vector<int64_t>& shape, DType dtype, const std::string& what) {
-  int64_t bytes = size_of(dtype);
+int64_t bytes_of(const std::vector<int64_t>& shape, std::optional<DType> dtype, const std::string& what) {
+  int64_t bytes = dtype ? size_of(*dtype) : 1;
   for (const int64_t size : shape) {
     require(size == 0 || bytes <= kMaxArrayBytes / size, what, " is too large: the limit is 2^40 bytes");
     bytes *= size;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,7 +14,7 @@ namespace spconv::detail {
 class Field;
 
 struct StoredTensor {
-  DType dtype;
+  std::optional<DType> dtype;  // none for int8
   std::vector<int64_t> shape;
   std::string bytes;
 };
@@ -29,8 +30,8 @@ NetworkFile read_network_file(const std::string& path);
 
 DType dtype_of(const Field& name);
 
-// Throws if the array is larger than any memory, so that sums of such sizes cannot overflow either.
-int64_t bytes_of(const std::vector<int64_t>& shape, DType dtype, const std::string& what);
+// Throws if the array is larger than any memory, so that sums of such sizes cannot overflow either. No dtype is int8.
+int64_t bytes_of(const std::vector<int64_t>& shape, std::optional<DType> dtype, const std::string& what);
 
 // As zlib's: `crc` is the result for the bytes that came before.
 uint32_t crc32_of(std::string_view bytes, uint32_t crc = 0);

@@ -6,6 +6,7 @@
 #include "portable/unpooling.h"
 #include "spconv/convolution.h"
 #include "spconv/dense.h"
+#include "spconv/int8.h"
 #include "spconv/lookup.h"
 #include "spconv/pooling.h"
 #include "spconv/segments.h"
@@ -78,8 +79,13 @@ class Pass {
     const Sites& sites = *sites_[structure_.values[step.inputs[0]].sites];
     const auto rows = [&] { return Rows{sites.rows(), sites.count().on(context_)}; };
     const auto features = [&] { return Features{x, dtype, rows(), channels}; };
+    const auto quantization = [&](float scale) {
+      return Quantization{sites.rows(), channels, dtype, scale, rows().count};
+    };
+    const std::optional<float> scale = structure_.values[step.inputs[0]].scale;
     switch (step.op) {
-      case Op::kConvolution: {
+      case Op::kConvolution:
+      case Op::kInt8Convolution: {
         Convolution conv;
         conv.rulebook = rulebook_of(step);
         conv.inverse = step.inverse;
@@ -88,8 +94,15 @@ class Pass {
         conv.groups = step.groups;
         conv.dtype = conv.weight_dtype = dtype;
         conv.allow_tf32 = step.allow_tf32;
-        return convolve(context_, conv, x, tensor(step.weight), y, epilogue_of(step));
+        if (!scale) return convolve(context_, conv, x, tensor(step.weight), y, epilogue_of(step));
+        return convolve_int8(context_, conv, static_cast<const int8_t*>(x),
+                             static_cast<const int8_t*>(tensor(step.weight)), y,
+                             int8_epilogue_of(step, *scale, result));
       }
+      case Op::kQuantize:
+        return quantize(context_, quantization(*result.scale), x, static_cast<int8_t*>(y));
+      case Op::kDequantize:
+        return dequantize(context_, quantization(*scale), static_cast<const int8_t*>(x), y);
       case Op::kEpilogue:
         return apply_epilogue(context_, dtype, rows(), channels, x, epilogue_of(step), y);
       case Op::kMaxPool:
@@ -99,10 +112,11 @@ class Pass {
       case Op::kSumPool:
         return sum_pool(context_, {rulebook_of(step), channels, dtype}, x, y);
       case Op::kConcatenate: {
+        const int bytes = scale ? 1 : size_of(dtype);
         int first = 0;
         for (const int part : step.inputs) {
-          place_columns(context_, dtype, rows(), values_[part].on(context_), channels_of(part), y, result.channels(),
-                        first);
+          place_bytes(context_, rows(), values_[part].on(context_), bytes * channels_of(part), y,
+                      bytes * result.channels(), bytes * first);
           first += channels_of(part);
         }
         return;
@@ -194,13 +208,28 @@ class Pass {
     return epilogue;
   }
 
+  Int8Epilogue int8_epilogue_of(const Step& step, float input_scale, const ValueSpec& result) const {
+    Int8Epilogue epilogue;
+    epilogue.input_scale = input_scale;
+    epilogue.weight_scale = static_cast<const float*>(tensor(step.weight_scale));
+    epilogue.bias = static_cast<const float*>(tensor(step.bias));
+    if (step.residual != kNone) {
+      epilogue.residual = values_[step.residual].on(context_);
+      epilogue.residual_scale = structure_.values[step.residual].scale;
+    }
+    epilogue.relu = step.relu;
+    epilogue.output_scale = result.scale;
+    return epilogue;
+  }
+
   Capacity capacity_of(int sites) const {
     const std::string& name = structure_.sites[sites].name;
     return {structure_.capacities.at(name), name, &status_};
   }
 
   Buffer<std::byte> allocate(const ValueSpec& value) const {
-    return {context_, bytes_of(value.shape, structure_.dtype, "a step's result")};
+    const auto dtype = value.scale ? std::nullopt : std::optional(structure_.dtype);
+    return {context_, bytes_of(value.shape, dtype, "a step's result")};
   }
 
   int channels_of(int value) const { return structure_.values[value].channels(); }

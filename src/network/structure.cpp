@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "int8_layer.h"
 #include "network/json.h"
 #include "portable/permute.h"
 
@@ -54,6 +55,7 @@ class Reader {
     for (const Field& field : network["steps"].list()) read_step(field);
     for (const Field& field : network["outputs"].list()) {
       const int value = position_in(result_.values, field["value"]);
+      require_int8(false, value, field["value"]);
       result_.values[value].last_use = static_cast<int>(result_.steps.size());
       result_.outputs.push_back({field["name"].text(), value});
     }
@@ -157,15 +159,19 @@ class Reader {
 
   void read_step(const Field& field) {
     Step step{};
-    step.op = static_cast<Op>(field["op"].choice(
-        {"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense", "sum_pool", "average_unpool",
-         "max_unpool", "global_pool", "join_levels", "activation", "layer_norm", "sum_channels", "permute"}));
+    step.op = static_cast<Op>(
+        field["op"].choice({"convolution", "epilogue", "max_pool", "average_pool", "concatenate", "dense", "sum_pool",
+                            "average_unpool", "max_unpool", "global_pool", "join_levels", "activation", "layer_norm",
+                            "sum_channels", "permute", "quantize", "dequantize", "int8_convolution"}));
     if (step.op > Op::kDense) require_version_2(field, field["op"].text());
     for (const Field& input : field["inputs"].list()) step.inputs.push_back(use(input, step.op == Op::kPermute));
     const size_t inputs = step.inputs.size();
     const bool takes_any = step.op == Op::kConcatenate || step.op == Op::kJoinLevels;
     require(takes_any ? inputs > 0 : inputs == (step.op == Op::kMaxUnpool ? 2 : 1), field.path(), " has ", inputs,
             " inputs");
+    const bool takes_int8 = step.op == Op::kDequantize || step.op == Op::kInt8Convolution ||
+                            (step.op == Op::kConcatenate && result_.values[step.inputs[0]].scale);
+    for (const int input : step.inputs) require_int8(takes_int8, input, field["inputs"]);
     result_.values.push_back(result_of(field, step));
     result_.steps.push_back(std::move(step));
   }
@@ -210,6 +216,12 @@ class Reader {
       }
       case Op::kPermute:
         return permuted(field, step, x);
+      case Op::kQuantize:
+        return in_int8(field["scale"], sparse(field, x.sites, x.channels()));
+      case Op::kDequantize:
+        return sparse(field, x.sites, x.channels());
+      case Op::kInt8Convolution:
+        return convolved_in_int8(field, step, x);
       case Op::kDense:
         break;
     }
@@ -231,6 +243,25 @@ class Reader {
     return sparse(field, sites, channels);
   }
 
+  ValueSpec convolved_in_int8(const Field& field, Step& step, const ValueSpec& x) {
+    for (const char* key : {"groups", "mean", "variance", "scale", "shift"}) {
+      require(!field.has(key), field.path(), " is an int8 convolution, which has no \"", key, "\"");
+    }
+    step.inverse = field.flag("inverse");
+    const ValueSpec y = sparse(field, sites_reached(field, step, x), field["channels"].integer());
+    const int taps = result_.rulebooks[step.rulebook].geometry.taps();
+    checked_at(field, [&] { require_int8_shape(x.channels(), taps, y.channels()); });
+    step.weight = tensor_named(field["weight"], std::nullopt, {y.channels(), taps, x.channels()});
+    step.weight_scale = tensor_named(field["weight_scale"], DType::kFloat32, {y.channels()});
+    return with_epilogue(field, step, field.has("output_scale") ? in_int8(field["output_scale"], y) : y);
+  }
+
+  static ValueSpec in_int8(const Field& scale, ValueSpec value) {
+    value.scale = static_cast<float>(scale.number());
+    require_scale(scale.path().c_str(), *value.scale);
+    return value;
+  }
+
   ValueSpec with_epilogue(const Field& field, Step& step, ValueSpec y) {
     const auto vector = [&](const char* key) { return vector_named(field, key, y); };
     step.bias = vector("bias");
@@ -241,6 +272,7 @@ class Reader {
     if (field.has("variance")) step.epsilon = field["epsilon"].number();
     if (field.has("residual")) {
       step.residual = use(field["residual"]);
+      if (step.op != Op::kInt8Convolution) require_int8(false, step.residual, field["residual"]);
       const ValueSpec& residual = result_.values[step.residual];
       require_on(y.sites, residual, field["residual"]);
       require(residual.channels() == y.channels(), field.path(), " adds a residual of ", residual.channels(),
@@ -254,9 +286,12 @@ class Reader {
     int64_t channels = 0;
     for (const int input : step.inputs) {
       require_on(first.sites, result_.values[input], field["inputs"]);
+      require(result_.values[input].scale == first.scale, field.path(), " joins int8 values whose scales differ");
       channels += result_.values[input].channels();
     }
-    return sparse(field, first.sites, channels);
+    ValueSpec y = sparse(field, first.sites, channels);
+    y.scale = first.scale;
+    return y;
   }
 
   ValueSpec unpooled(const Field& field, Step& step, const ValueSpec& x) const {
@@ -326,6 +361,11 @@ class Reader {
     return value;
   }
 
+  void require_int8(bool wanted, int value, const Field& field) const {
+    require(result_.values[value].scale.has_value() == wanted, field.path(), wanted ? " must be" : " cannot be",
+            " int8, but value ", value, wanted ? " is not" : " is");
+  }
+
   void require_on(int sites, const ValueSpec& value, const Field& field) const {
     require(value.sites == sites, field.path(), " must lie on the sites of ", result_.sites[sites].name,
             ", not those of ", result_.sites[value.sites].name);
@@ -350,7 +390,7 @@ class Reader {
     return field.has(key) ? tensor_named(field[key], DType::kFloat32, {value.channels()}) : "";
   }
 
-  std::string tensor_named(const Field& field, DType dtype, const std::vector<int64_t>& shape) const {
+  std::string tensor_named(const Field& field, std::optional<DType> dtype, const std::vector<int64_t>& shape) const {
     const std::string& name = field.text();
     const auto found = file_.tensors.find(name);
     require(!name.empty() && found != file_.tensors.end(), field.path(), " refers to nothing: no tensor is named ",

@@ -32,9 +32,10 @@ struct RulebookSpec {
 };
 
 struct ValueSpec {
-  int sites;                   // kNone if it is dense
-  std::vector<int64_t> shape;  // [capacity, channels] if it is sparse
-  int last_use = kNone;        // the last step that reads it; past them all for an output
+  int sites;                        // kNone if it is dense
+  std::vector<int64_t> shape;       // [capacity, channels] if it is sparse
+  int last_use = kNone;             // the last step that reads it; past them all for an output
+  std::optional<float> scale = {};  // if it is int8
 
   int channels() const { return static_cast<int>(shape[1]); }
 };
@@ -56,6 +57,9 @@ enum class Op {
   kLayerNorm,
   kSumChannels,
   kPermute,
+  kQuantize,
+  kDequantize,
+  kInt8Convolution,
 };
 
 enum class Reduce { kMax, kMean, kSum };
@@ -69,7 +73,7 @@ struct Step {
   std::vector<int> inputs;
   int rulebook = kNone;
 
-  std::string weight;
+  std::string weight, weight_scale;
   int groups = 1;
   bool inverse = false, allow_tf32 = false;
 

@@ -52,16 +52,17 @@ void apply_epilogue(const Context& context, DType dtype, Rows rows, int channels
   for_each_cell(context, rows.capacity, channels, ApplyEpilogue{dtype, rows, channels, x, epilogue, y});
 }
 
-void place_columns(const Context& context, DType dtype, Rows rows, const void* source, int width, void* target,
-                   int target_width, int first) {
+void place_bytes(const Context& context, Rows rows, const void* source, int width, void* target, int target_width,
+                 int first) {
   const auto copy = [&](auto word) {
     using Word = decltype(word);
-    const auto words = [&](int columns) { return columns * size_of(dtype) / static_cast<int>(sizeof(Word)); };
+    const auto words = [&](int columns) { return columns / static_cast<int>(sizeof(Word)); };
     for_each_cell(context, rows.capacity, words(width),
                   PlaceColumns<Word>{rows, static_cast<const Word*>(source), words(width),
                                      static_cast<Word*>(target) + words(first), words(target_width)});
   };
-  (width | target_width | first) * size_of(dtype) % 16 == 0 ? copy(Pack<uint32_t, 4>{}) : copy(uint16_t{});
+  const int sizes = width | target_width | first;
+  sizes % 16 == 0 ? copy(Pack<uint32_t, 4>{}) : sizes % 2 == 0 ? copy(uint16_t{}) : copy(uint8_t{});
 }
 
 void write_integers(const Context& context, const std::vector<int32_t>& values, int32_t* target) {

@@ -10,9 +10,9 @@ namespace spconv::detail {
 void apply_epilogue(const Context& context, DType dtype, Rows rows, int channels, const void* x,
                     const Epilogue& epilogue, void* y);
 
-// Copies [rows, width] into [rows, target_width], from column `first` on.
-void place_columns(const Context& context, DType dtype, Rows rows, const void* source, int width, void* target,
-                   int target_width, int first);
+// Copies [rows, width] bytes into [rows, target_width], from column `first` on.
+void place_bytes(const Context& context, Rows rows, const void* source, int width, void* target, int target_width,
+                 int first);
 
 // The values travel as a kernel's arguments: nothing waits, and the caller may change them at once.
 void write_integers(const Context& context, const std::vector<int32_t>& values, int32_t* target);

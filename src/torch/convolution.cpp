@@ -14,6 +14,7 @@
 #include "context.h"
 #include "keep.h"
 #include "norm_kernels.h"
+#include "overrides.h"
 #include "record.h"
 #include "watchers.h"
 
@@ -58,9 +59,7 @@ Convolution describe(const Layer& layer, const at::Tensor& features, const at::T
   conv.weight_is_transposed = layer.weight_is_transposed;
   conv.dataflow = layer.gather_scatter ? Dataflow::kGatherScatter : Dataflow::kFused;
   conv.allow_tf32 = conv.dtype == DType::kFloat32 && features.is_cuda() && (layer.allow_tf32 || torch_allows_tf32());
-  conv.kernel = kernel_override;
-  conv.row_order = row_order_override;
-  conv.tiling = tiling_override;
+  apply_overrides(conv);
   return conv;
 }
 
@@ -424,5 +423,11 @@ void override_choice(Kernel kernel, RowOrder row_order) {
 }
 
 void override_tiling(Tiling tiling) { tiling_override = tiling; }
+
+void apply_overrides(Convolution& conv) {
+  conv.kernel = kernel_override;
+  conv.row_order = row_order_override;
+  conv.tiling = tiling_override;
+}
 
 }  // namespace spconv::pytorch

@@ -8,6 +8,7 @@
 #include "convolution.h"
 #include "declared.h"
 #include "dense.h"
+#include "int8.h"
 #include "interop.h"
 #include "norm_kernels.h"
 #include "objects.h"
@@ -240,6 +241,7 @@ PYBIND11_MODULE(_C, module) {
   define_onto_and_interop(module);
   define_capacities(module);
   define_convolution(module);
+  define_int8(module);
   define_pooling_and_dense(module);
   define_voxelizer(module);
   define_declared(module.ptr());

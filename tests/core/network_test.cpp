@@ -39,6 +39,26 @@ constexpr char kVoxelizer[] = R"({"dtype":"DTYPE",
 "voxelizer":{"name":"input.points","capacity":64,"voxel_size":[1,1],"low":[0,0],"high":[5,4],"points_per_voxel":0},
 "rulebooks":[],"steps":[],"outputs":[{"name":"means","value":0}]})";
 
+// Every kind of int8 step, residual and result. Its scales are powers of two, so that only quantizing rounds.
+constexpr char kInt8[] = R"({"dtype":"DTYPE",
+"input":{"name":"input","capacity":300,"batch_size":2,"shape":[9,12],"channels":16},
+"rulebooks":[
+{"sites":"input","kind":"submanifold","kernel":[3,3],"stride":[1,1],"padding":[0,0],"dilation":[1,1],
+ "output_padding":[0,0]},
+{"sites":"input","kind":"regular","kernel":[3,3],"stride":[2,2],"padding":[1,1],"dilation":[1,1],
+ "output_padding":[0,0],"name":"down","capacity":70}],
+"steps":[
+{"op":"quantize","inputs":[0],"scale":0.5},
+{"op":"int8_convolution","inputs":[1],"rulebook":0,"channels":16,"weight":"w","weight_scale":"wscale","bias":"wscale",
+ "residual":1,"relu":true,"output_scale":0.5},
+{"op":"concatenate","inputs":[2,1]},
+{"op":"int8_convolution","inputs":[3],"rulebook":1,"channels":16,"weight":"wide","weight_scale":"wscale",
+ "output_scale":0.25},
+{"op":"int8_convolution","inputs":[4],"rulebook":1,"channels":16,"weight":"w","weight_scale":"wscale","residual":0,
+ "inverse":true},
+{"op":"dequantize","inputs":[3]}],
+"outputs":[{"name":"last","value":5},{"name":"joined","value":6}]})";
+
 const Grid kGrid{2, {9, 12}};
 const Geometry kLevel{Kind::kSubmanifold, {3, 3}, {1, 1}, {0, 0}, {1, 1}, {0, 0}};
 const Geometry kDown{Kind::kRegular, {3, 3}, {2, 2}, {1, 1}, {1, 1}, {0, 0}};
@@ -85,22 +105,34 @@ class NetworkTest : public WithLayers {
     const std::string own = dtype == DType::kFloat16 ? "F16" : "F32";
     if (structure.find("DTYPE") != std::string::npos) structure = replaced(structure, "DTYPE", own);
     std::string header, data;
+    const auto describe = [&](const std::string& name, const std::string& type, const std::string& shape, size_t size) {
+      header += ",\"" + name + "\":{\"dtype\":\"" + type + "\",\"shape\":" + shape + ",\"data_offsets\":[" +
+                std::to_string(data.size()) + "," + std::to_string(data.size() + size) + "]}";
+    };
     const auto add = [&](const std::string& name, const std::string& shape, const Values& values, bool is_weight) {
       const DType type = is_weight ? dtype : DType::kFloat32;
       std::string bytes(values.size() * size_of(type), '\0');
       for (size_t i = 0; i < values.size(); ++i) detail::store_as(bytes.data(), type, i, values[i]);
-      header += ",\"" + name + "\":{\"dtype\":\"" + (is_weight ? own : "F32") + "\",\"shape\":" + shape +
-                ",\"data_offsets\":[" + std::to_string(data.size()) + "," + std::to_string(data.size() + bytes.size()) +
-                "]}";
+      describe(name, is_weight ? own : "F32", shape, bytes.size());
       data += bytes;
     };
     add("a", "[8,9,3]", a, true);
     add("b", "[8,9,8]", b, true);
     add("bias", "[8]", bias, false);
     add("shift", "[19]", shift, false);
+    const bool has_int8 = structure.find("int8") != std::string::npos;
+    const auto add_int8 = [&](const std::string& name, const std::string& shape, const Values& values) {
+      describe(name, "I8", shape, values.size());
+      for (const double value : values) data += static_cast<char>(static_cast<int8_t>(value));
+    };
+    if (has_int8) {
+      add_int8("w", "[16,9,16]", w);
+      add_int8("wide", "[16,9,32]", wide);
+      add("wscale", "[16]", wscale, false);
+    }
     std::string quoted;
     for (const char c : structure) quoted += c == '"' ? "\\\"" : c == '\n' ? "\\n" : std::string(1, c);
-    header = R"({"__metadata__":{"spconv_version":"1","crc32":")" +
+    header = R"({"__metadata__":{"spconv_version":")" + std::string(has_int8 ? "2" : "1") + R"(","crc32":")" +
              std::to_string(detail::crc32_of(data, detail::crc32_of(structure))) + R"(","network":")" + quoted + "\"}" +
              header + "}";
     return with_length(header) + data;
@@ -123,13 +155,14 @@ class NetworkTest : public WithLayers {
     return path;
   }
 
-  static Values convolved(const Layer& layer, const Values& x, const Values& weight, bool inverse = false) {
-    const size_t in = weight.size() / (8 * 9);
-    Values y((inverse ? layer.inputs : layer.outputs).size() * 8);
+  static Values convolved(const Layer& layer, const Values& x, const Values& weight, bool inverse = false,
+                          size_t out = 8) {
+    const size_t in = weight.size() / (out * 9);
+    Values y((inverse ? layer.inputs : layer.outputs).size() * out);
     for (const Pair& pair : layer.pairs) {
       const size_t from = inverse ? pair.output : pair.input, to = inverse ? pair.input : pair.output;
-      for (size_t o = 0; o < 8; ++o) {
-        for (size_t i = 0; i < in; ++i) y[to * 8 + o] += weight[(o * 9 + pair.tap) * in + i] * x[from * in + i];
+      for (size_t o = 0; o < out; ++o) {
+        for (size_t i = 0; i < in; ++i) y[to * out + o] += weight[(o * 9 + pair.tap) * in + i] * x[from * in + i];
       }
     }
     return y;
@@ -191,6 +224,8 @@ class NetworkTest : public WithLayers {
 
   DType dtype = DType::kFloat16;
   const Values a = sparse_signs(8 * 9 * 3), b = sparse_signs(8 * 9 * 8), bias = integers(8), shift = integers(19);
+  const Values w = integers(16 * 9 * 16), wide = integers(16 * 9 * 32);
+  const Values wscale = {0.25, -0.125, 0.5, 0, 0.125, 0.25, -0.25, 1, 0.0625, 0.5, 0.25, -0.5, 0.125, 0.25, 0.5, 2};
   const std::string path =
       testing::TempDir() + "spconv_network_" + std::to_string(std::random_device()()) + ".safetensors";
 };
@@ -209,6 +244,41 @@ TEST_P(NetworkTest, EqualsBruteForceOnEveryCount) {
       EXPECT_EQ(loaded.network.outputs()[0].data, rows.data);
       EXPECT_EQ(download(rows.count, 1)[0], given.rows);
       EXPECT_EQ(download(rows.indices, 3 * given.rows), given.sites);
+    }
+  }
+}
+
+TEST_P(NetworkTest, Int8EqualsBruteForce) {
+  if (context.is_cuda()) GTEST_SKIP() << "int8 runs only on the CPU";
+  const auto round_to = [](double scale, double value) {
+    return std::clamp(std::nearbyint(value / scale), -127.0, 127.0) * scale;
+  };
+  for (const DType each : {DType::kFloat16, DType::kFloat32}) {
+    dtype = each;
+    Loaded loaded(context, written(contents(kInt8)));
+    for (const int64_t draws : {60, 0, 2000}) {
+      Layer fine{kGrid, random_sites(kGrid, draws, false), {}, kLevel, {}, nullptr};
+      Layer down{kGrid, fine.inputs, {}, kDown, {}, nullptr};
+      connect(fine);
+      connect(down);
+      const size_t rows = fine.inputs.size();
+      const Values x = integers(rows * 16), first = convolved(fine, x, w, false, 16);
+      Values joined(rows * 32);
+      for (size_t i = 0; i < x.size(); ++i) {
+        joined[i / 16 * 32 + i % 16] = round_to(0.5, std::max((first[i] + 1) * wscale[i % 16] + x[i], 0.0));
+        joined[i / 16 * 32 + i % 16 + 16] = x[i];
+      }
+      Values second = convolved(down, joined, wide, false, 16);
+      for (size_t i = 0; i < second.size(); ++i) second[i] = round_to(0.25, second[i] * wscale[i % 16]);
+      Values last = convolved(down, second, w, true, 16);
+      for (size_t i = 0; i < last.size(); ++i) last[i] = last[i] * wscale[i % 16] + x[i];
+
+      std::vector<int32_t> flat;
+      for (const Site& site : fine.inputs) flat.insert(flat.end(), site.begin(), site.end());
+      const Case given{
+          flat, array_of(x, dtype), upload(flat), static_cast<int64_t>(rows), values_of(array_of(last, dtype)), joined};
+      run(loaded.network, given);
+      expect_results(context, loaded.network, given);
     }
   }
 }
@@ -386,6 +456,26 @@ TEST_P(NetworkFileTest, NamesWhatIsWrongWithTheStructure) {
   }
 }
 
+TEST_P(NetworkFileTest, NamesWhatIsWrongWithInt8) {
+  const std::vector<std::array<std::string, 3>> edits = {
+      {R"("scale":0.5)", R"("scale":0)", "steps[0].scale is 0"},
+      {R"("output_scale":0.25)", R"("output_scale":1e-40)", "steps[3].output_scale is"},
+      {R"("inputs":[1])", R"("inputs":[0])", "must be int8, but value 0 is not"},
+      {"[2,1]", "[0,1]", "cannot be int8, but value 1 is"},
+      {R"("scale":0.5)", R"("scale":2)", "scales differ"},
+      {R"("value":6)", R"("value":3)", "outputs[1].value cannot be int8"},
+      {"dequantize", "epilogue", "steps[5].inputs cannot be int8"},
+      {R"("dequantize","inputs":[3])", R"("epilogue","inputs":[0],"residual":1)", "residual cannot be int8"},
+      {R"("channels":16})", R"("channels":8})", "a multiple of 16"},
+      {R"("weight":"w")", R"("weight":"a")", "cannot take the dtype"},
+      {R"("bias":)", R"("shift":)", "has no \"shift\""}};
+  for (const auto& [old, with, words] : edits) {
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, refusal_of(contents(replaced(kInt8, old, with))));
+  }
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "\"I8\", which is unknown",
+                      refusal_of(with_header_edited(contents(kInt8), R"(version":"2")", R"(version":"1")")));
+}
+
 TEST_P(NetworkFileTest, RefusesTruncationsAndFlippedBits) {
   const std::string file = contents();
   for (size_t at = 0; at < file.size(); at += at < 64 ? 1 : 7) {
@@ -402,7 +492,7 @@ TEST_P(NetworkFileTest, SurvivesAStructureThatLies) {
                                          "-1", "1e30", "1e300", "null", "[]",         "\"input\""};
   const Values zeros(4096);
   int ran = 0, refused = 0;
-  for (const std::string structure : {kStructure, kVoxelizer}) {
+  for (const std::string structure : {kStructure, kVoxelizer, kInt8}) {
     for (size_t at = 0, end = 0; (at = structure.find_first_of("0123456789", end)) != std::string::npos;) {
       end = structure.find_first_not_of("0123456789", at);
       for (const std::string& lie : lies) {
