@@ -37,6 +37,25 @@ def is_in_make_fx() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
+class _CallCounts(dict[Any, int]):
+    def __setitem__(self, function: Any, count: int) -> None:
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "torch.export would leave out an assignment to a tensor's `data`. Use the new tensor, or `copy_` it"
+            )
+        super().__setitem__(function, count)
+
+
+def refuse_assignments_to_data() -> None:
+    """In the trace that is running, past ones included. All that it does with one is to count the call."""
+    for mode in torch.overrides._get_current_function_mode_stack():
+        tracer = getattr(mode, "tracer", None)
+        if tracer is not None and type(counts := getattr(tracer, "torch_fn_counts", None)) is dict:
+            tracer.torch_fn_counts = _CallCounts()
+            for function, count in counts.items():
+                tracer.torch_fn_counts[function] = count
+
+
 def sizes_may_depend_on_data() -> bool:
     mode = torch._guards.detect_fake_mode()
     return mode is not None and mode.shape_env is not None and mode.shape_env.allow_dynamic_output_shape_ops
@@ -201,6 +220,7 @@ def version_of(tensor: Tensor) -> int:
 # Modules. The dicts are the module's own, and reading them is quicker than its attribute lookup.
 
 
+SHARDED = "_is_fsdp_managed_module"  # in `vars(module)` if FSDP frees its parameters between calls
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"  # in `vars(module)`, which spares a call
 
 
@@ -228,6 +248,10 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return children[name] if name in ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod") else None
 
 
+MODULE_GLOBALS = vars(_module)
+GLOBAL_HOOKS = tuple(f"_global_{way}{kind}_hooks" for way in ("forward", "backward") for kind in ("", "_pre"))
+
+
 def has_global_hooks() -> bool:
     return bool(
         _module._global_forward_hooks
@@ -246,6 +270,10 @@ CALL_CHANGERS = (
     "forward",
     "_compiled_call_impl",
 )
+
+
+def forward_hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Ordinary Python in a forward: what is understood folds, and the rest runs as it was written."""
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -187,6 +188,27 @@ def test_a_model_that_asks_for_its_own_class_keeps_it():
         fused.train()
 
 
+def doubles_blocks(module, inputs, y):
+    return y.replace_feature(y.features * 2) if type(module) is Block else y
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda self, f, x: f * (type(self.outer.wrap) is Block),
+        lambda self, f, x: f * [type(module) for module in self.modules()].count(Block),
+        None,
+    ],
+    ids=["by name", "by a walk", "in a hook"],
+)
+def test_a_class_may_be_asked_for_from_anywhere(tail):
+    model = with_tail(tail or (lambda self, f, x: self.outer(x).features))
+    model.outer = prepared(Wraps(Block()))
+    if tail is None:
+        model.outer.wrap.register_forward_hook(doubles_blocks)
+    assert_agree(sp.fuse(model), model)
+
+
 def test_an_argument_is_read_on_each_call():
     model = prepared(block_with(lambda self, x, options: self.first_half(x).features * (2 if options.twice else 1)))
     fused = sp.fuse(model)
@@ -200,10 +222,11 @@ def test_a_subclass_of_the_tensor_is_not_folded(device):
     assert_agree(lambda x: fused_block(halving(x)), lambda x: block(halving(x)), device)
 
     model = prepared(block_with(lambda self, x: self.first_half(self.wraps(x))), device)
-    model.wraps = Wraps(halving)
+    wraps = [halving]
+    model.wraps = Wraps(lambda x: wraps[0](x))
     fused = sp.fuse(model)
     assert_agree(fused, model, device)
-    fused.wraps.wrap = lambda x: x
+    wraps[0] = lambda x: x
     assert not separate_steps(fused, scan(device))
 
 
@@ -217,10 +240,38 @@ def test_assigning_features_is_still_refused_in_2x():
         sp.fuse(prepared(block_with(forward)))(scan())
 
 
+LATER = {
+    "hook": lambda model, change: model.inner.wrap[0].register_forward_hook(lambda *_: change()),
+    "hook on its own class": lambda model, change: model.inner.register_forward_pre_hook(lambda *_: change()),
+    "global hook": lambda model, change: nn.modules.module.register_module_forward_hook(
+        lambda module, *_: change() if module is model.inner else None
+    ),
+    "forward": lambda model, change: setattr(model.inner.wrap[0], "forward", lambda f: change() or f),
+    "child": lambda model, change: model.inner.wrap.append(Wraps(lambda f: change() or f)),
+    "callback": lambda model, change: setattr(model.plain, "wrap", lambda f: change() or f),
+}
+
+
+@pytest.mark.parametrize("case", LATER)
+def test_code_that_is_added_later_may_change_a_setting_in_the_middle(case):
+    model = with_tail(lambda self, f, x: self.inner(self.plain(f)) * self.weights[0])
+    model.inner, model.plain = Wraps(nn.Sequential(nn.Tanh())), Wraps(torch.neg)
+    fused, found = sp.fuse(model), []
+    assert not separate_steps(fused, scan())
+    for net in fused, model:
+        added = LATER[case](net, functools.partial(setattr, net, "weights", (3,)))
+        with added if case == "global hook" else contextlib.nullcontext():
+            found.append(net(scan()))
+    torch.testing.assert_close(*found)
+
+
 def test_a_change_in_the_middle_that_could_not_be_foreseen_is_an_error():
-    fused = sp.fuse(with_tail(lambda self, f, x: self.counts(f) * self.weights[0]))
+    model, callbacks = with_tail(lambda self, f, x: self.plain(f) * self.weights[0]), []
+    model.plain = Wraps(lambda f: [call() for call in callbacks] and f)
+    fused = sp.fuse(model)
+    callbacks.append(lambda: None)
     fused(scan())
-    fused.counts.register_forward_hook(lambda *_: setattr(fused, "weights", (3,)))
+    callbacks.append(lambda: setattr(fused, "weights", (3,)))
     with pytest.raises(RuntimeError, match="weights was changed in the middle of a fused forward"):
         fused(scan())
 

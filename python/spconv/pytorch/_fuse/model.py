@@ -15,15 +15,16 @@ from spconv.pytorch._fuse.copying import copy_model, join
 from spconv.pytorch._fuse.folding import Folded, Left, fold
 from spconv.pytorch._fuse.interpreter import Unprovable
 from spconv.pytorch._fuse.program import Program
-from spconv.pytorch._fuse.references import asks_for_a_class, is_library, members_named, reach
+from spconv.pytorch._fuse.references import asks_for_a_class, is_library, members_named, names_in, reach
 from spconv.pytorch._fuse.steps import SEQUENCES, unfused_class
 from spconv.pytorch._fuse.tracing import record
 from spconv.pytorch._ops.backend import is_traced
-from spconv.pytorch._torch_compat import children_of, parameters_of
+from spconv.pytorch._torch_compat import CHILDREN, children_of, forward_hooks_of, parameters_of
 from spconv.pytorch.modules import is_sparse_conv
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _FINDS_GRADIENTS = ("zero_grad", "parameters", "named_parameters", "named_modules")
+_WALKS = ("modules", "named_modules", "children", "named_children", "apply", "get_submodule", CHILDREN)
 
 
 def fuse(model: _Model, *, training: bool = False) -> _Model:
@@ -76,21 +77,30 @@ def _has_work(module: nn.Module) -> bool:
 
 
 def _examined(model: nn.Module) -> set[nn.Module]:
-    """The modules whose exact class a forward might ask for, and which therefore keep it."""
+    """The modules whose exact class a forward or a hook might ask for, and which therefore keep it."""
 
-    def children(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            yield child
-            if isinstance(child, (*SEQUENCES, nn.ModuleList, nn.ModuleDict)):
-                yield from children(child)
+    def within_reach(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
+        """The module, and those below it that code with these names can get to."""
+        yield module
+        takes_all = isinstance(module, (*SEQUENCES, nn.ModuleList, nn.ModuleDict)) or not names.isdisjoint(_WALKS)
+        for name, child in children_of(module).items():
+            if child is not None and (takes_all or name in names):
+                yield from within_reach(child, names)
 
-    @functools.cache
-    def asks(kind: type) -> bool:
-        functions = (part for part in reach(members_named(kind)[0], names=frozenset()) if type(part) is FunctionType)
-        return any(asks_for_a_class(function.__code__) for function in functions if not is_library(function))
+    examined: set[nn.Module] = set()
+    for module in model.modules():
+        members, named = members_named(unfused_class(module))
+        held = [value for name, value in vars(module).items() if name in named and callable(value)]
+        parts = reach([members, held, *forward_hooks_of(module)], names=frozenset(), ends=_is_module)
+        codes = [part.__code__ for part in parts if type(part) is FunctionType and not is_library(part)]
+        if any(map(asks_for_a_class, codes)):
+            names = {name for code in codes for name in names_in(code)[1]}
+            examined.update([module], *(within_reach(child, names) for child in module.children()))
+    return examined
 
-    askers = [module for module in model.modules() if asks(unfused_class(module))]  # type: ignore[arg-type]
-    return {examined for module in askers for examined in (module, *children(module))}
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, nn.Module)
 
 
 def _program(module: nn.Module, training: bool) -> Program | None:

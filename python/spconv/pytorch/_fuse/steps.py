@@ -15,8 +15,8 @@ from spconv.pytorch._fuse.copying import join
 from spconv.pytorch._fuse.interpreter import IN_PLACE
 from spconv.pytorch._fuse.recording import Dense, Guards, Kind, Node, Recording, Role, Site, Sparse
 from spconv.pytorch._fuse.references import is_library, reach
-from spconv.pytorch._layers.folding import calls_may_be_skipped, takes_epilogue
-from spconv.pytorch._torch_compat import buffers_of, children_of, is_plain
+from spconv.pytorch._layers.folding import calls_may_be_skipped, is_plain_natively, takes_epilogue
+from spconv.pytorch._torch_compat import buffers_of, children_of, forward_hooks_of, has_global_hooks, is_plain
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.identity import Identity
@@ -89,12 +89,41 @@ def _note_input(container: Any, member: nn.Module, x: object) -> None:
         container._inputs[id(member)] = x._features.shape, x._shape, x.batch_size
 
 
+class _Code:
+    """The hooks, children and functions that a module and those below it hold. Others might change more than these."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._plain = [m for m in module.modules() if is_plain(m) and is_library(unfused_class(m))]
+        tables: list[dict[Any, Any]] = [children_of(m) for m in self._plain if children_of(m)]
+        for m in module.modules():
+            if not (is_plain(m) and is_library(unfused_class(m))):
+                tables += [vars(m), children_of(m), *forward_hooks_of(m)]
+        self._views = [table.values() for table in tables]
+        self._held = self._callables()
+
+    def _callables(self) -> list[Any]:
+        return [*filter(callable, itertools.chain.from_iterable(self._views))]
+
+    def is_unchanged(self) -> bool:
+        now = self._callables()
+        is_same = len(now) == len(self._held) and all(map(operator.is_, now, self._held))
+        return is_same and all(map(is_plain_natively, self._plain)) and not has_global_hooks()
+
+
 class Steps(Recording):
     def __init__(self, inputs: int, training: bool) -> None:
         super().__init__(inputs)
         self.training = training
         self.exposed: set[int] = set()  # the ids of what the modules called so far might have changed
         self.ran_users_code = False
+        self._called: list[nn.Module] = []  # since the last read
+
+    def read(self, read: Callable[[Any], Any], key: Any, name: str) -> Any:
+        """That the modules called so far leave the value alone is known only for the code that they have now."""
+        for code in map(_Code, self._called):
+            self.guards[code] = _Code.is_unchanged, code, True
+        self._called.clear()
+        return super().read(read, key, name)
 
     # Sparse tensors
 
@@ -215,6 +244,7 @@ class Steps(Recording):
         return self.opaque(path, function, *operands, obstacle=obstacle)
 
     def expose(self, module: nn.Module) -> None:
+        self._called.append(module)
         self.exposed.update(map(id, reach(module)))
         self.ran_users_code |= not all(is_library(unfused_class(m)) and is_plain(m) for m in module.modules())
 
