@@ -266,3 +266,18 @@ def test_an_attribute_of_the_input_is_not_taken_for_absent(strict, device):
     x.level = 2
     with pytest.raises(Exception, match=r"attribute 'level'|_LeftBehind"):
         torch.export.export(model, (x,), strict=strict)
+
+
+@needs_tracing
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_an_assignment_to_data_is_refused(comes_first):
+    """PyTorch would leave it out of the program."""
+
+    class Rounds(sp.SparseSequential):
+        def forward(self, x):
+            y = x.replace_feature(x.features * 2) if comes_first else self[0](x)
+            y.features.data = y.features.detach().round()
+            return self[0](y).features if comes_first else y.features
+
+    with pytest.raises(RuntimeError, match="assignment to a tensor's `data`"):
+        torch.export.export(Rounds(sp.SubMConv3d(4, 4, 3).double()), (scan(20),), strict=False)

@@ -22,6 +22,7 @@ from spconv.pytorch._sparse.window import TRANSPOSED, Window, one_tap
 from spconv.pytorch._torch_compat import (
     check,
     is_tracing_add_in_place,
+    refuse_assignments_to_data,
     share_traced_attributes,
     sizes_may_depend_on_data,
     value_from_held_arrays,
@@ -51,6 +52,7 @@ def _sizes_may_depend_on_data() -> bool:
             "sparse layers cannot be exported to ONNX, which has no such operators. Use torch.export, or "
             "spconv.pytorch.export_onnx for NVIDIA's dialect"
         )
+    refuse_assignments_to_data()
     return sizes_may_depend_on_data()
 
 
