@@ -108,19 +108,33 @@ class Waiting:
     ) -> Waiting | None:
         """None if gradients are on, or the call would fail or cast its features."""
     def with_norm(
-        self,
-        scale: Tensor | None,
-        shift: Tensor | None,
-        mean: Tensor | None,
-        variance: Tensor | None,
-        epsilon: float,
-        copies: bool,
-        /,
+        self, parameters: dict[str, Tensor | None], buffers: dict[str, Tensor | None], epsilon: float, copies: bool, /
     ) -> Waiting | None:
-        """None if it cannot join. Unless it `copies` the vectors, `run` refuses them once they have been edited."""
+        """None if it cannot join, or a wrapper has taken a vector out of the norm's dicts.
+
+        Unless it `copies` the vectors, `run` refuses them once they have been edited.
+        """
     def with_residual(self, residual: Tensor, /) -> Waiting | None: ...
     def run(self, relu: bool, /) -> Tensor:
         """Gives what it would have given when it was made, whatever modes are on now."""
+
+class PlainCall:
+    """A `__call__` for subclasses of `base`, which goes straight to `forward` if `base.__call__` would do no more.
+
+    That is so while it is `original`, and the module's dict and `globals` hold at most empty dicts under these names.
+    """
+
+    def __new__(
+        cls,
+        base: type,
+        original: object,
+        own_names: tuple[str, ...],
+        global_names: tuple[str, ...],
+        globals: dict[str, object],
+        /,
+    ) -> PlainCall: ...
+    def runs_only(self, module: object, forward: object, /) -> bool:
+        """Whether calling the module would do nothing but run this function."""
 
 class RulebookBuilder:
     """A regular or transposed Rulebook in two halves: work queued between them hides the wait for the row count."""

@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include "context.h"
+#include "plain_call.h"
 #include "record.h"
 #include "spconv/interop.h"
 #include "spconv/onto.h"
@@ -76,6 +77,7 @@ void define_onto_and_interop(py::module_& module) {
   module.def("to_indices", &placed_indices, without_gil);
   module.def("to_coordinates", &placed_coordinates, without_gil);
   define_waiting(module);
+  if (!define_plain_call(module.ptr())) throw py::error_already_set();
 }
 
 }  // namespace spconv::pytorch

@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/accumulate.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include "context.h"
 #include "convolution.h"
@@ -16,7 +17,6 @@ namespace {
 namespace py = pybind11;
 
 using Sizes = const std::vector<int64_t>&;
-using Optional = const std::optional<at::Tensor>&;
 
 // A weight from a kernel, or the reverse. A matrix is a kernel of one tap.
 at::Tensor transposed(const at::Tensor& given, Sizes sizes, bool gives_weight, at::ScalarType type) {
@@ -86,14 +86,13 @@ class Waiting {
                    transposed(kernel, sizes, true, x.scalar_type()));
   }
 
-  std::optional<Waiting> with_norm(Optional scale, Optional shift, Optional mean, Optional variance, double epsilon,
-                                   bool copies) const {
-    if (at::GradMode::is_enabled() || norm_.running_mean.defined() || residual_.defined() || !mean || !variance) {
+  std::optional<Waiting> with_norm(Norm norm, bool copies) const {
+    if (at::GradMode::is_enabled() || norm_.running_mean.defined() || residual_.defined() ||
+        !norm.running_mean.defined() || !norm.running_var.defined()) {
       return {};
     }
     Waiting next = *this;
-    next.norm_ = {
-        scale.value_or(at::Tensor()), shift.value_or(at::Tensor()), *mean, *variance, {}, false, 0, epsilon, false};
+    next.norm_ = std::move(norm);
     for (at::Tensor* vector :
          {&next.norm_.scale, &next.norm_.shift, &next.norm_.running_mean, &next.norm_.running_var}) {
       if (!vector->defined()) continue;
@@ -152,19 +151,115 @@ class Waiting {
   c10::Stream stream_;
   bool in_inference_mode_ = c10::InferenceMode::is_enabled();
 };
+
+// Each layer calls one of these, and pybind11's dispatch and instances would cost several times what they do.
+namespace lean {
+struct WaitingObject {
+  PyObject base;
+  Waiting waiting;
+};
+
+PyTypeObject* waiting_type = nullptr;
+
+const Waiting& held_by(PyObject* self) { return reinterpret_cast<WaitingObject*>(self)->waiting; }
+
+PyObject* wrap(std::optional<Waiting> waiting) {
+  if (!waiting) Py_RETURN_NONE;
+  WaitingObject* object = PyObject_New(WaitingObject, waiting_type);
+  if (object != nullptr) new (&object->waiting) Waiting(std::move(*waiting));
+  return reinterpret_cast<PyObject*>(object);
+}
+
+void destroy(PyObject* self) {
+  held_by(self).~Waiting();
+  PyObject_Free(self);
+  Py_DECREF(waiting_type);
+}
+
+const at::Tensor& tensor(PyObject* value, const char* name) {
+  TORCH_CHECK_TYPE(THPVariable_Check(value), name, " must be a tensor, not ", Py_TYPE(value)->tp_name);
+  return THPVariable_Unpack(value);
+}
+
+// False if the dict lacks the name. None is an undefined tensor.
+bool read_vector(PyObject* dict, PyObject* name, at::Tensor& vector) {
+  PyObject* value = PyDict_Check(dict) ? PyDict_GetItemWithError(dict, name) : nullptr;
+  if (value != nullptr && value != Py_None) vector = tensor(value, "a norm's vector");
+  return value != nullptr;
+}
+
+bool flag(PyObject* value) { return py::bool_(py::reinterpret_borrow<py::object>(value)); }
+
+using Arguments = PyObject* const*;
+
+PyObject* of(PyObject* /*none*/, Arguments given) {
+  return wrap(Waiting::of(tensor(given[0], "features"), tensor(given[1], "the kernel"),
+                          py::cast<std::vector<int64_t>>(given[2]), py::cast<std::shared_ptr<Rulebook>>(given[3]),
+                          flag(given[4]), flag(given[5])));
+}
+
+PyObject* with_norm(PyObject* self, Arguments given) {
+  static PyObject* const names[] = {PyUnicode_InternFromString("weight"), PyUnicode_InternFromString("bias"),
+                                    PyUnicode_InternFromString("running_mean"),
+                                    PyUnicode_InternFromString("running_var")};
+  Norm norm{};
+  norm.epsilon = py::cast<double>(given[2]);
+  const bool has_all = read_vector(given[0], names[0], norm.scale) && read_vector(given[0], names[1], norm.shift) &&
+                       read_vector(given[1], names[2], norm.running_mean) &&
+                       read_vector(given[1], names[3], norm.running_var);
+  return wrap(has_all ? held_by(self).with_norm(std::move(norm), flag(given[3])) : std::nullopt);
+}
+
+PyObject* with_residual(PyObject* self, Arguments given) {
+  return wrap(held_by(self).with_residual(tensor(given[0], "features")));
+}
+
+PyObject* run(PyObject* self, Arguments given) {
+  const bool relu = flag(given[0]);
+  const py::object alive = py::reinterpret_borrow<py::object>(self);
+  return THPVariable_Wrap([&] {
+    const py::gil_scoped_release release;
+    return held_by(self).run(relu);
+  }());
+}
+
+template <PyObject* (*kMethod)(PyObject*, Arguments), int kCount>
+PyMethodDef method(const char* name, int flags = 0) {
+  const auto enter = +[](PyObject* self, Arguments given, Py_ssize_t count) -> PyObject* {
+    try {
+      TORCH_CHECK_TYPE(count == kCount, "expected ", kCount, " arguments, got ", count);
+      return kMethod(self, given);
+    } catch (...) {  // raised again inside pybind11, so that it becomes the same Python error as anywhere else
+      const py::cpp_function raise([error = std::current_exception()] { std::rethrow_exception(error); });
+      return PyObject_CallNoArgs(raise.ptr());
+    }
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter)), METH_FASTCALL | flags, nullptr};
+}
+
+py::handle make_waiting_type() {
+  static PyMethodDef methods[] = {method<of, 6>("of", METH_STATIC),
+                                  method<with_norm, 4>("with_norm"),
+                                  method<with_residual, 1>("with_residual"),
+                                  method<run, 1>("run"),
+                                  {}};
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)}, {Py_tp_methods, methods}, {}};
+  PyType_Spec spec{"spconv._C.Waiting", sizeof(WaitingObject), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+  PyObject* type = PyType_FromSpec(&spec);
+  if (type == nullptr) throw py::error_already_set();
+  waiting_type = reinterpret_cast<PyTypeObject*>(type);
+  return type;
+}
+}  // namespace lean
 }  // namespace
 
 void define_waiting(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
   module.def(
       "weight_from_kernel",
       [](const at::Tensor& kernel, Sizes sizes) { return differentiably_transposed(kernel, sizes, true); },
-      without_gil);
-  py::class_<Waiting>(module, "Waiting")
-      .def_static("of", &Waiting::of)
-      .def("with_norm", &Waiting::with_norm)
-      .def("with_residual", &Waiting::with_residual)
-      .def("run", &Waiting::run, without_gil);
+      py::call_guard<py::gil_scoped_release>());
+  module.attr("Waiting") = lean::make_waiting_type();
 }
 
 }  // namespace spconv::pytorch

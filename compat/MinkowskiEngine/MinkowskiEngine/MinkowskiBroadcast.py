@@ -19,8 +19,8 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
         input._check_manager(input_glob)
         if any(input_glob._key.stride):
             raise ValueError(f"input_glob must be on the rows of a global pool, but has {input_glob._key!r}")
-        spread = input._manager._cells(input._rows, input_glob._key).spread(input_glob._features.read())
-        return input._with(Features(self._combine(input._features.read(), spread)))
+        spread = input._manager._cells(input._rows, input_glob._key).spread(input_glob._values.read())
+        return input._with(Features(self._combine(input._values.read(), spread)))
 
     def _combine(self, features: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
         return spread

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spconv.pytorch._interop.engine import Layer
 from spconv.pytorch._interop.lattice import MAX_AXES
 from spconv.pytorch._sparse.window import expand_nd
 
@@ -23,7 +24,7 @@ GPUMemoryAllocatorType = IntEnum("GPUMemoryAllocatorType", "PYTORCH CUDA", start
 CoordinateMapType = IntEnum("CoordinateMapType", "CPU CUDA", start=0)
 
 
-class MinkowskiModuleBase(nn.Module):
+class MinkowskiModuleBase(Layer):
     """The base class of the layers that read coordinates."""
 
 

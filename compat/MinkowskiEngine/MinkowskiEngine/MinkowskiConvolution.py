@@ -78,13 +78,13 @@ class MinkowskiConvolutionBase(_WithKernel):
         generator = self.kernel_generator
         if self.use_mm:
             check_tensor(self, input, SparseTensor)
-            return input._with(input._features.multiplied(kernel, addend, input._rows.identity))
+            return input._with(input._values.multiplied(kernel, addend, input._rows.identity))
         if coordinates is None and self._keeps_sites and type(input) is SparseTensor:  # most layers
             rows = input._rows
             rulebook = rows.rulebook(rows, generator._taps(input._key.stride), self._forecast)
-            return input._with(input._features.convolved(kernel, generator._box, addend, rulebook))
+            return input._with(input._values.convolved(kernel, generator._box, addend, rulebook))
         key, rulebook = self._route(input, coordinates)
-        features = input._features.convolved(kernel, generator._box, addend, rulebook, self.is_transpose)
+        features = input._values.convolved(kernel, generator._box, addend, rulebook, self.is_transpose)
         return on_key(features, input._manager, key)
 
 
@@ -140,5 +140,5 @@ class MinkowskiChannelwiseConvolution(_WithKernel):
         key, rulebook = self._route(input, coords)
         kernel, box = self.kernel[:, None], self.kernel_generator._box
         bias = None if self.bias is None else self.bias.flatten()
-        features = engine.convolve(input._features.read(), kernel, box, bias, rulebook, False, self.in_channels)
+        features = engine.convolve(input._values.read(), kernel, box, bias, rulebook, False, self.in_channels)
         return on_key(Features(features), input._manager, key)

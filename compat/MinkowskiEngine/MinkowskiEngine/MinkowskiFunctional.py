@@ -13,7 +13,7 @@ from MinkowskiEngine.MinkowskiTensor import Tensor, check_tensor
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     check_tensor("relu", input)
-    return input._with(input._features.rectified(inplace))
+    return input._with(input._values.rectified(inplace))
 
 
 def _rowwise(function: Callable[..., torch.Tensor]) -> Callable[..., Tensor]:

@@ -10,7 +10,7 @@ from torch import nn
 from MinkowskiEngine.MinkowskiCommon import MinkowskiModuleBase
 from MinkowskiEngine.MinkowskiTensor import Tensor, check_tensor
 from spconv.pytorch._interop import engine
-from spconv.pytorch._torch_compat import children_of
+from spconv.pytorch._torch_compat import CHILDREN
 
 
 class MinkowskiNonlinearityBase(MinkowskiModuleBase):
@@ -24,9 +24,9 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
     def forward(self, input: Tensor) -> Tensor:
         check_tensor(self, input)
-        module = children_of(self)["module"]
+        module = self.__dict__[CHILDREN]["module"]
         if engine.may_skip(module, nn.ReLU):
-            return input._with(input._features.rectified(module.inplace))
+            return input._with(input._values.rectified(module.inplace))
         return input._map(module)
 
 

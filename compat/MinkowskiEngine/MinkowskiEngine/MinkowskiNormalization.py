@@ -11,10 +11,10 @@ from MinkowskiEngine.MinkowskiCommon import MinkowskiModuleBase
 from MinkowskiEngine.MinkowskiTensor import Tensor, check_tensor
 from spconv.pytorch._interop import engine
 from spconv.pytorch._interop.features import Features
-from spconv.pytorch._torch_compat import children_of
+from spconv.pytorch._torch_compat import CHILDREN
 
 
-class MinkowskiBatchNorm(nn.Module):
+class MinkowskiBatchNorm(engine.Layer):
     """`nn.BatchNorm1d`, held as `bn`, on the features."""
 
     bn: nn.Module
@@ -32,8 +32,8 @@ class MinkowskiBatchNorm(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         check_tensor(self, input)
-        norm = children_of(self)["bn"]
-        if engine.may_skip(norm, nn.BatchNorm1d) and (features := input._features.normalized(norm)) is not None:
+        norm = self.__dict__[CHILDREN]["bn"]
+        if engine.may_skip(norm, nn.BatchNorm1d) and (features := input._values.normalized(norm)) is not None:
             return input._with(features)
         if isinstance(norm, nn.SyncBatchNorm):
             return input._map(lambda features: engine.synchronized(norm, norm, features))
@@ -87,7 +87,7 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
 
     def forward(self, input: Tensor) -> Tensor:
         check_tensor(self, input)
-        features, manager = input._features.read(), input._manager
+        features, manager = input._values.read(), input._manager
         if features.shape[1] != self.num_features:
             raise ValueError(f"features have {features.shape[1]} channels, but the layer expects {self.num_features}")
         standard = manager._cells(input._rows, manager.origin()).standardize(features, self.eps)

@@ -25,7 +25,7 @@ def _on_same_rows(taker: str, tensors: Sequence[Any]) -> tuple[Tensor, list[torc
     check_tensor(taker, tensors[0])
     for x in tensors[1:]:
         tensors[0]._check_same_rows(x)
-    return tensors[0], [x._features.read() for x in tensors]
+    return tensors[0], [x._values.read() for x in tensors]
 
 
 def cat(*sparse_tensors: Any) -> Tensor:
@@ -175,7 +175,7 @@ class MinkowskiPruning(MinkowskiModuleBase):
             raise ValueError(f"mask must have a value for each of {len(input)} rows, but is {list(mask.shape)}")
         rows, manager = mask.flatten().nonzero()[:, 0].to(input.device), input._manager
         key = manager._add(input._rows.select(rows), input._key.stride)
-        return on_key(Features(input._features.read().index_select(0, rows)), manager, key)
+        return on_key(Features(input._values.read().index_select(0, rows)), manager, key)
 
 
 class MinkowskiInterpolation(MinkowskiModuleBase):
@@ -188,7 +188,7 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
     def forward(self, input: SparseTensor, tfield: torch.Tensor) -> Any:
         check_tensor(self, input, SparseTensor)
         rows, weights = input._corner_rows(tfield)
-        results: list[Any] = [engine.weighted_sums(input._features.read(), rows, weights)]
+        results: list[Any] = [engine.weighted_sums(input._values.read(), rows, weights)]
         if self.return_kernel_map:
             results.append((rows[rows >= 0], (rows >= 0).nonzero()[:, 0].int()))
         if self.return_weights:

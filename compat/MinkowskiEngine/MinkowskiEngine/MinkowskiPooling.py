@@ -44,13 +44,12 @@ class MinkowskiPoolingBase(WindowedLayer):
     @eager_only
     def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:
         key = self._output_key(input, coordinates)
-        manager, rows, features = input._manager, input._rows, input._features.read()
+        manager, rows, features = input._manager, input._rows, input._values.read()
         if not self._goes_to_parents():
             taps = self.kernel_generator._taps(input._key.stride)
         elif coordinates is not None or (taps := children(rows.unit, key.stride)).count > _MAX_CHILDREN:
             return on_key(Features(manager._cells(rows, key).reduce(features, self._reduce)), manager, key)
-        rulebook = rows.rulebook(manager._lattices[key], taps)
-        return on_key(Features(engine.pool(features, rulebook, self._reduce)), manager, key)
+        return on_key(Features(engine.pool(features, rows, manager._lattices[key], taps, self._reduce)), manager, key)
 
 
 class MinkowskiSumPooling(MinkowskiPoolingBase):
@@ -97,10 +96,10 @@ class MinkowskiPoolingTranspose(MinkowskiPoolingBase):
         key, manager = self._output_key(input, coordinates), input._manager
         fine = manager._lattices[key]
         if self._goes_to_parents():
-            features = manager._cells(fine, input._key).spread(input._features.read())
+            features = manager._cells(fine, input._key).spread(input._values.read())
         else:
-            rulebook = input._rows.rulebook(fine, self.kernel_generator._taps(key.stride).mirrored())
-            features = engine.pool(input._features.read(), rulebook, "sum")
+            taps = self.kernel_generator._taps(key.stride).mirrored()
+            features = engine.pool(input._values.read(), input._rows, fine, taps, "sum")
         return on_key(Features(features), manager, key)
 
 
@@ -122,7 +121,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
             raise NotImplementedError("a global pool onto given coordinates is not supported")
         manager, reduce = input._manager, _REDUCTIONS[self.pooling_mode.name.split("_")[1]]
         key = manager.origin()
-        return on_key(Features(manager._cells(input._rows, key).reduce(input._features.read(), reduce)), manager, key)
+        return on_key(Features(manager._cells(input._rows, key).reduce(input._values.read(), reduce)), manager, key)
 
 
 class MinkowskiGlobalAvgPooling(MinkowskiGlobalPooling):

@@ -36,9 +36,9 @@ def union_of(tensors: Sequence[SparseTensor], operation: Callable[..., Any]) -> 
             raise ValueError(f"a union needs equal (tensor stride, channels), got {kinds}")
     parts = [x._rows.coordinates() for x in tensors]
     lattice = lattice_of(torch.cat(parts), tuple(max(s, 1) for s in first._key.stride)).ascending()
-    out = first._features.read().new_zeros(lattice.rows, first.shape[1])
+    out = first._values.read().new_zeros(lattice.rows, first.shape[1])
     for i, (x, coordinates) in enumerate(zip(tensors, parts, strict=True)):
-        rows, values = lattice.find(coordinates)[0].long(), x._features.read()
+        rows, values = lattice.find(coordinates)[0].long(), x._values.read()
         values = operation(out.index_select(0, rows), values) if i else values
         out = out.to(values.dtype).index_copy(0, rows, values)
     return on_key(Features(out), first._manager, first._manager._add(lattice, first._key.stride))
@@ -130,30 +130,54 @@ class SparseTensor(Tensor):
         The array begins at `min_coordinate`, by default 0. With `contract_stride` it has a cell for each multiple of
         the tensor stride. Of `shape`, the channels are not read.
         """
-        features, coordinates = self._features.read(), self._rows.coordinates().long()
-        stride = torch.tensor(self._key.stride, dtype=torch.int32)
-        unit = stride.clamp(min=1).to(self.device)
-        if min_coordinate is None:
-            minimum = torch.tensor([self._rows.lowest], dtype=torch.int32, device=self.device)
-        else:
-            given = min_coordinate.flatten() if isinstance(min_coordinate, torch.Tensor) else min_coordinate
-            minimum = torch.tensor([convert_to_int_list(given, self.D)], dtype=torch.int32, device=self.device)
-            if (minimum % unit).any():
-                raise ValueError(f"min_coordinate {minimum[0].tolist()} must be a multiple of the tensor stride")
-            coordinates[:, 1:] -= minimum
-        if (coordinates < 0).any():
-            raise ValueError(f"dense() needs a min_coordinate of at most {list(self._rows.lowest)}, the least there is")
-        if contract_stride:
-            if (coordinates[:, 1:] % unit).any():
-                raise ValueError("contract_stride needs coordinates that are multiples of the tensor stride")
-            coordinates[:, 1:] //= unit
-        needed = (coordinates.amax(0) + 1).tolist() if len(coordinates) else [0] * (1 + self.D)
+        features = self._values.read()
+        cells, minimum, stride = self._cells("min_coordinate", min_coordinate, contract_stride)
+        needed = (cells.amax(0) + 1).tolist() if len(cells) else [0] * (1 + self.D)
         sizes = needed if shape is None else [shape[0], *shape[2:]]
         if len(sizes) != len(needed) or any(size < least for size, least in zip(sizes, needed, strict=True)):
             raise ValueError(f"shape must be [batch, channels, *spatial], with room for a batch and axes of {needed}")
         array = features.new_zeros(sizes[0], features.shape[1], *sizes[1:])
-        array.movedim(1, -1)[coordinates.unbind(1)] = features
+        array.movedim(1, -1)[cells.unbind(1)] = features
         return array, minimum, stride
+
+    def sparse(
+        self, min_coords: Size | None = None, max_coords: Size | None = None, contract_coords: bool = True
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """PyTorch's sparse tensor [batch, *spatial, channels], the coordinate [D] of its first cell, and the stride.
+
+        It runs from `min_coords` to `max_coords` inclusive, by default the least and the greatest there are. With
+        `contract_coords` it has a cell for each multiple of the tensor stride.
+        """
+        features, first = self._values.read(), self._rows.lowest if min_coords is None else min_coords
+        cells, minimum, stride = self._cells("min_coords", first, contract_coords)
+        last = self._given_coordinate(self._rows.highest if max_coords is None else max_coords)
+        if len(cells) and (last < last.new_tensor(self._rows.highest)).any():
+            raise ValueError(f"max_coords must be at least {list(self._rows.highest)}, the greatest there is")
+        sizes = (last.long() - minimum)[0].cpu() // (stride.clamp(min=1) if contract_coords else 1) + 1
+        shape = len(self.decomposition_permutations), *sizes.tolist(), features.shape[1]
+        return torch.sparse_coo_tensor(cells.t(), features.clone(), shape, check_invariants=False), minimum[0], stride
+
+    def _given_coordinate(self, value: Size) -> torch.Tensor:
+        """int32 [1, D]."""
+        given = value.flatten() if isinstance(value, torch.Tensor) else value
+        return torch.tensor([convert_to_int_list(given, self.D)], dtype=torch.int32, device=self.device)
+
+    def _cells(self, name: str, first: Size | None, contracts: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Each row's place in an array that begins at `first` or 0; `first` or the least coordinate; the stride."""
+        cells, stride = self._rows.coordinates().long(), torch.tensor(self._key.stride, dtype=torch.int32)
+        minimum, unit = self._given_coordinate(self._rows.lowest if first is None else first), stride.clamp(min=1)
+        unit = unit.to(self.device)
+        if first is not None:
+            if (minimum % unit).any():
+                raise ValueError(f"{name} {minimum[0].tolist()} must be a multiple of the tensor stride")
+            cells[:, 1:] -= minimum
+        if (cells < 0).any():
+            raise ValueError(f"this tensor needs a {name} of at most {list(self._rows.lowest)}, the least there is")
+        if contracts:
+            if (cells[:, 1:] % unit).any():
+                raise ValueError("to contract the stride, coordinates must be multiples of the tensor stride")
+            cells[:, 1:] //= unit
+        return cells, minimum, stride
 
     def slice(self, X: Tensor) -> TensorField:
         """For each point of the field `X`, the features of the site that holds it, or 0 if there is none.
@@ -168,18 +192,18 @@ class SparseTensor(Tensor):
                 points[:, :0], points, coordinate_manager=self._manager, quantization_mode=X.quantization_mode
             )
         assert isinstance(X, TensorField)
-        return X._with(Features(self._manager._cells(X._rows, self._key).spread(self._features.read())))
+        return X._with(Features(self._manager._cells(X._rows, self._key).spread(self._values.read())))
 
     def cat_slice(self, X: Tensor) -> TensorField:
         """`slice(X)`, followed by the channels of `X`."""
-        sliced, own = self.slice(X), X._features.read()
+        sliced, own = self.slice(X), X._values.read()
         if isinstance(X, SparseTensor):
             own = engine.Groups(X.inverse_mapping, len(X)).spread(own)
-        return sliced._with(Features(torch.cat([sliced._features.read(), own], 1)))
+        return sliced._with(Features(torch.cat([sliced._values.read(), own], 1)))
 
     def features_at_coordinates(self, query_coordinates: torch.Tensor) -> torch.Tensor:
         """[points, channels], multilinear. A site's value lies at its coordinates, and a missing one counts as 0."""
-        return engine.weighted_sums(self._features.read(), *self._corner_rows(query_coordinates))
+        return engine.weighted_sums(self._values.read(), *self._corner_rows(query_coordinates))
 
     def interpolate(self, X: TensorField) -> TensorField:
         """`features_at_coordinates` at a field's points."""
@@ -244,14 +268,14 @@ class TensorField(Tensor):
             if stride not in keys:
                 keys[stride] = manager._insert(rounded(self._rows.coordinates(), stride), stride, "")[0]
             key = keys[stride]
-        return on_key(Features(manager._cells(self._rows, key).reduce(self._features.read(), reduce)), manager, key)
+        return on_key(Features(manager._cells(self._rows, key).reduce(self._values.read(), reduce)), manager, key)
 
     def splat(self) -> SparseTensor:
         """Each point's features shared among the corners of its cell, by their multilinear weights."""
         stride = (1,) * self.D
         cells, taps, weights = _corners(self._rows.coordinates(), stride)
         lattice = lattice_of(cells, stride).readers(taps.mirrored(), stride)
-        features = self._features.read()
+        features = self._values.read()
         shares = (weights.t()[:, :, None] * features).flatten(0, 1)
         sums = engine.Groups(lattice.find(cells, taps).flatten(), lattice.rows).reduce(shares, "sum")
         return on_key(Features(sums.to(features.dtype)), self._manager, self._manager._add(lattice, stride, ""))

@@ -11,7 +11,8 @@ import torch
 
 from MinkowskiEngine.MinkowskiCommon import check_allocator
 from MinkowskiEngine.MinkowskiCoordinateManager import CoordinateManager, CoordinateMapKey, Rows
-from spconv.pytorch._interop.features import Features, HoldsFeatures
+from spconv.pytorch._interop.features import Features
+from spconv.pytorch._interop.tensor import HoldsFeatures
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -72,7 +73,6 @@ def reduction_of(mode: SparseTensorQuantizationMode) -> str:
 class Tensor(HoldsFeatures):
     """Features [rows, channels] on a manager's coordinates."""
 
-    _features: Features
     _manager: CoordinateManager
     _key: CoordinateMapKey
     _rows: Rows
@@ -123,17 +123,17 @@ class Tensor(HoldsFeatures):
 
     def _map(self, function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Self:
         """With any function of the features, which may keep them or change them."""
-        return self._with(Features(function(self._features.take(), *args, **kwargs), True))
+        return self._with(Features(function(self._values.take(), *args, **kwargs), True))
 
     @property
     def F(self) -> torch.Tensor:
-        return self._features.take()
+        return self._values.take()
 
     features = F
 
     @property
     def _F(self) -> torch.Tensor:
-        return self._features.take()
+        return self._values.take()
 
     @_F.setter
     def _F(self, features: torch.Tensor) -> None:
@@ -157,6 +157,10 @@ class Tensor(HoldsFeatures):
         return self._manager
 
     @property
+    def coordinate_key(self) -> CoordinateMapKey:
+        return self._key
+
+    @property
     def D(self) -> int:
         return self._manager.D
 
@@ -168,11 +172,11 @@ class Tensor(HoldsFeatures):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._features.read().dtype
+        return self._values.read().dtype
 
     @property
     def shape(self) -> torch.Size:
-        return self._features.read().shape
+        return self._values.read().shape
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
@@ -181,11 +185,11 @@ class Tensor(HoldsFeatures):
         return self._rows.rows
 
     def get_device(self) -> int:
-        return self._features.read().get_device()
+        return self._values.read().get_device()
 
     @property
     def requires_grad(self) -> bool:
-        return self._features.read().requires_grad
+        return self._values.read().requires_grad
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.F.requires_grad_(requires_grad)
@@ -217,7 +221,7 @@ class Tensor(HoldsFeatures):
 
     @property
     def decomposed_features(self) -> list[torch.Tensor]:
-        return [self._features.read().index_select(0, rows) for rows in self.decomposition_permutations]
+        return [self._values.read().index_select(0, rows) for rows in self.decomposition_permutations]
 
     @property
     def decomposed_coordinates_and_features(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
@@ -227,7 +231,7 @@ class Tensor(HoldsFeatures):
         return self.C[self.decomposition_permutations[batch_index], 1:]
 
     def features_at(self, batch_index: int) -> torch.Tensor:
-        return self._features.read().index_select(0, self.decomposition_permutations[batch_index])
+        return self._values.read().index_select(0, self.decomposition_permutations[batch_index])
 
     def coordinates_and_features_at(self, batch_index: int) -> tuple[torch.Tensor, torch.Tensor]:
         return self.coordinates_at(batch_index), self.features_at(batch_index)
@@ -256,8 +260,8 @@ class Tensor(HoldsFeatures):
         if isinstance(other, Tensor):
             if other._rows is not self._rows:
                 return self._on_union(other, operation)
-            other = other._features.read()
-        features = operation(self._features.read(), other)
+            other = other._values.read()
+        features = operation(self._values.read(), other)
         if features.dim() != 2 or len(features) != self._rows.rows:
             raise ValueError(f"features of {list(self.shape)} would become {list(features.shape)}")
         return self._with(Features(features))
@@ -265,18 +269,18 @@ class Tensor(HoldsFeatures):
     def _in_place(self, other: Any, operation: Callable[..., Any]) -> Self:
         if isinstance(other, Tensor):
             self._check_same_rows(other)
-            other = other._features.read()
-        operation(self._features.edit(), other)
+            other = other._values.read()
+        operation(self._values.edit(), other)
         return self
 
     def __add__(self, other: Any) -> Self:
         if isinstance(other, Tensor) and other._rows is self._rows:
-            return self._with(self._features.plus(other._features))
+            return self._with(self._values.plus(other._values))
         return self._binary(other, operator.add)
 
     def __iadd__(self, other: Any) -> Self:
         if isinstance(other, Tensor) and other._rows is self._rows:
-            self._features.add(other._features)
+            self._values.add(other._values)
             return self
         return self._in_place(other, operator.iadd)
 
@@ -299,13 +303,13 @@ class Tensor(HoldsFeatures):
         return self._binary(power, operator.pow)
 
     def __neg__(self) -> Self:
-        return self._with(Features(-self._features.read()))
+        return self._with(Features(-self._values.read()))
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(\n  coordinates={self.C}\n  features={self._features.read()}\n  {self._key!r})"
+        return f"{type(self).__name__}(\n  coordinates={self.C}\n  features={self._values.read()}\n  {self._key!r})"
 
 
 def check_tensor(taker: object, x: Any, kind: type[Tensor] = Tensor) -> None:

@@ -1,5 +1,9 @@
 """The API of MinkowskiEngine 0.5.4, on spconv's engine. An independent implementation."""
 
+import importlib
+import pkgutil
+import sys
+
 from MinkowskiEngine import MinkowskiFunctional, modules, utils
 from MinkowskiEngine.MinkowskiBroadcast import (
     MinkowskiBroadcast,
@@ -203,6 +207,17 @@ __all__ = [
     "utils",
     "var",
 ]
+
+# The original has a file for each of these, and programs import any of its files with the package's name or without.
+_FILES = {
+    "MinkowskiChannelwiseConvolution": "MinkowskiConvolution",
+    "MinkowskiNetwork": "MinkowskiCommon",
+    **dict.fromkeys(("MinkowskiInterpolation", "MinkowskiPruning", "MinkowskiUnion"), "MinkowskiOps"),
+    **{file.name: file.name for file in pkgutil.iter_modules(__path__) if file.name.startswith("Minkowski")},
+}
+for _file, _ours in _FILES.items():
+    for _name in _file, f"{__name__}.{_file}":
+        sys.modules.setdefault(_name, importlib.import_module(f"{__name__}.{_ours}"))
 
 
 def is_cuda_available() -> bool:

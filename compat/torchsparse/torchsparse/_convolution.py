@@ -93,15 +93,15 @@ class Convolution:
         if self.is_pointwise:
             x.cmaps.setdefault(x.stride, x.coords)
             matrix = kernel.squeeze(0) if kernel.dim() == 3 else kernel
-            return x._with(x._features.multiplied(matrix, bias, lambda: level_of(x).lattice.identity()))
+            return x._with(x._values.multiplied(matrix, bias, lambda: level_of(x).lattice.identity()))
         stride, level, kmap = self.way_up(x) if self.transposed else self.way_down(x)
         fine, readers, taps = kmap.fine.lattice, kmap.readers, kmap.taps
         rulebook = fine.rulebook(readers, taps, self.forecast)
-        out = x._with(x._features.convolved(kernel, self.box, bias, rulebook, self.transposed))
+        out = x._with(x._values.convolved(kernel, self.box, bias, rulebook, self.transposed))
         if readers is not fine or self.transposed:
             out.coords, out.stride, out._range = level.coords, stride, level.range
         elif fine.has_duplicates and not fine.serves_every_row(taps):
-            out._features = Features(engine.Groups(fine.first_rows(), fine.rows).spread(out._features.read()))
+            out._features = Features(engine.Groups(fine.first_rows(), fine.rows).spread(out._values.read()))
         return out
 
     def way_down(self, x: SparseTensor) -> tuple[Axes, Level, KernelMap]:

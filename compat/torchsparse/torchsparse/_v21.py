@@ -6,14 +6,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spconv.pytorch._interop.engine import Groups
 from spconv.pytorch._interop.features import Features
-from spconv.pytorch._interop.lattice import as_int32, lattice_of
+from spconv.pytorch._interop.lattice import Lattice, as_int32, lattice_of
 from spconv.pytorch._interop.taps import Axes, Run, Taps, taps_of
 from torchsparse._convolution import ONES, Convolution, KernelMap, Level, level_of
-from torchsparse.nn.utils import _taps, fapply
+from torchsparse.nn.utils import _in_kernel_order, _taps, fapply
 from torchsparse.tensor import SparseTensor
 from torchsparse.utils import make_ntuple
 
@@ -155,6 +155,42 @@ def generative_add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
     out = a._with(Features(sums))
     out.coords = lattice.coordinates()
     return out
+
+
+def make_tensor(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
+    return torch.tensor(x, dtype=dtype, device=device)
+
+
+class GPUHashTable:
+    """Finds rows by their coordinates, which here are x, y, z, sample. It works on the CPU too.
+
+    `keys` and `vals` are the original's memory, and are left as they are.
+    """
+
+    def __init__(self, keys: Tensor, vals: Tensor) -> None:
+        self._sites: Lattice | None = None
+
+    def insert_coords(self, coords: Tensor) -> None:
+        if self._sites is not None:
+            raise NotImplementedError("a second insert_coords into one table is not supported")
+        self._sites = lattice_of(_sample_first(coords), ONES)
+
+    def lookup_coords(self, coords: Tensor, kernel_sizes: Any, strides: Any, kernel_volume: int) -> Tensor:
+        """int32 [rows, taps]: one more than the first row at each of `get_kernel_offsets`, or 0."""
+        if self._sites is None:
+            raise ValueError("lookup_coords needs an earlier insert_coords")
+        if make_ntuple(strides, 3) != ONES:
+            raise NotImplementedError("strides other than 1 are not supported")
+        sizes = make_ntuple(kernel_sizes, 3)
+        if (taps := _taps(sizes, ONES)).count != kernel_volume:
+            raise ValueError(f"kernel_volume is {kernel_volume}, but kernel_sizes {sizes} have {taps.count} taps")
+        return (_in_kernel_order(self._sites.find(_sample_first(coords), taps), sizes) + 1).t().contiguous()
+
+
+def _sample_first(coords: Tensor) -> Tensor:
+    if coords.dim() != 2 or coords.shape[1] != 4:
+        raise ValueError(f"coords must be [rows, 4], three axes and the sample, not {list(coords.shape)}")
+    return as_int32(coords).roll(1, 1)
 
 
 class SiLU(nn.SiLU):

@@ -14,5 +14,5 @@ def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
     """The channels side by side, row by row, on the coordinates of the first."""
     for x in inputs:
         check_tensor("cat", x)
-    features = Features(torch.cat([x._features.read() for x in inputs], 1))
+    features = Features(torch.cat([x._values.read() for x in inputs], 1))
     return inputs[0]._with(features)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from spconv.pytorch import SparseConvTensor
-from spconv.pytorch._interop.features import Features, HoldsFeatures
+from spconv.pytorch._interop.features import Features
 from spconv.pytorch._interop.lattice import as_int32
 from spconv.pytorch._interop.taps import Axes
+from spconv.pytorch._interop.tensor import HoldsFeatures
 from torchsparse import _interface
 from torchsparse.utils import make_ntuple
 
@@ -23,8 +23,18 @@ if TYPE_CHECKING:
 class _Movable(HoldsFeatures):
     """Moves happen in place."""
 
-    F: Any
     C: Any
+    _may_move = True
+
+    @property
+    def feats(self) -> Any:
+        return self._values.take()
+
+    @feats.setter
+    def feats(self, feats: Any) -> None:
+        self._features = Features(feats, True)
+
+    F = feats
 
     def _convert(self, function: Callable[[Tensor], Tensor]) -> Self:
         self.F, self.C = function(self.F), function(self.C)
@@ -73,16 +83,6 @@ class SparseTensor(_Movable):
         return as_int32(self.coords[:, 0 if _interface.IS_2_1 else 3])
 
     @property
-    def feats(self) -> Any:
-        return self._features.take()
-
-    @feats.setter
-    def feats(self, feats: Any) -> None:
-        self._features = Features(feats, True)
-
-    F = feats
-
-    @property
     def C(self) -> Any:
         return self.coords
 
@@ -103,7 +103,7 @@ class SparseTensor(_Movable):
         check_tensor("+", other)
         if other.coords is not self.coords and len(other.coords) != len(self.coords):
             raise ValueError(f"+ goes row by row, but the tensors have {len(self.coords)} and {len(other.coords)} rows")
-        return self._with(self._features.plus(other._features))
+        return self._with(self._values.plus(other._values))
 
     @property
     def spatial_range(self) -> Axes | None:
@@ -117,12 +117,12 @@ class SparseTensor(_Movable):
         self._range = None if sizes is None else make_ntuple(sizes, 4)
 
     @property
-    def _caches(self) -> SimpleNamespace:
+    def _caches(self) -> _Caches:
         _require_2_1("_caches")
-        return SimpleNamespace(cmaps=self.cmaps, kmaps=self.kmaps)
+        return _Caches(self)
 
     @_caches.setter
-    def _caches(self, caches: SimpleNamespace) -> None:
+    def _caches(self, caches: _Caches) -> None:
         _require_2_1("_caches")
         self.cmaps, self.kmaps = caches.cmaps, caches.kmaps
 
@@ -136,6 +136,31 @@ class SparseTensor(_Movable):
         if self._range is None:
             raise ValueError("dense() needs a tensor with a spatial_range")
         return SparseConvTensor(self.feats, self.coords, list(self._range[1:]), self._range[0]).dense(False)
+
+
+class _Caches:
+    """A tensor's `cmaps` and `kmaps`. Attributes that a program adds travel with the latter."""
+
+    __slots__ = ("__dict__", "_owner")
+
+    def __init__(self, owner: SparseTensor) -> None:
+        self._owner, self.__dict__ = owner, owner.kmaps.setdefault("added", {})
+
+    @property
+    def cmaps(self) -> dict[Axes, Tensor]:
+        return self._owner.cmaps
+
+    @cmaps.setter
+    def cmaps(self, cmaps: dict[Axes, Tensor]) -> None:
+        self._owner.cmaps = cmaps
+
+    @property
+    def kmaps(self) -> dict[Any, Any]:
+        return self._owner.kmaps
+
+    @kmaps.setter
+    def kmaps(self, kmaps: dict[Any, Any]) -> None:
+        self._owner.kmaps = kmaps
 
 
 class PointTensor(_Movable):

@@ -1,6 +1,7 @@
 """The MinkowskiEngine distribution against dense operations and lookups in a dict."""
 
 import copy
+import importlib
 import math
 import pickle
 import random
@@ -304,3 +305,35 @@ def test_a_tensor_trains_after_it_has_been_through_inference_mode(device):
 def test_a_field_keeps_integers_that_fp32_cannot_hold(device):
     points = torch.tensor([[0, 2**24 + 1, 0], [0, 2**24, 0]], device=device)
     assert ME.TensorField(torch.ones(2, 1, device=device), points).sparse().C.tolist() == points.tolist()
+
+
+def test_as_a_sparse_tensor_of_pytorch(device):
+    x = tensor(cells(20) * torch.tensor([1, 2, 2, 2]), device, tensor_stride=2)
+    array, first, stride = x.sparse()
+    assert (first.tolist(), stride.tolist()) == (x.C[:, 1:].amin(0).tolist(), [2] * 3)
+    assert_same_with_gradients(array.to_dense().movedim(-1, 1), x.dense(min_coordinate=first)[0], x.F)
+    array = x.sparse(torch.IntTensor([-10] * 3), torch.IntTensor([8, 8, 10]), contract_coords=False)[0]
+    assert torch.equal(array.to_dense().movedim(-1, 1), x.dense((2, 3, 19, 19, 21), -10, False)[0])
+    for name, bounds in ("min_coords", (0, 8)), ("max_coords", (-8, 0)):
+        with pytest.raises(ValueError, match=name):
+            x.sparse(*bounds)
+
+
+@pytest.mark.parametrize(("kind", "reduce"), [("Avg", torch.mean), ("Max", torch.amax)])
+def test_a_pool_of_more_taps_than_a_rulebook_takes(kind, reduce, device):
+    """As in pyramid pooling."""
+    x = tensor(cells(50, 3, -20, 20), device)
+    y = getattr(ME, f"Minkowski{kind}Pooling")(33, 16, dimension=3)(x)
+    inside = ((x.C - y.C[:, None]).abs() <= x.C.new_tensor([0, 16, 16, 16])).all(2)
+    assert_same_with_gradients(y.F, torch.stack([reduce(x.F[rows], 0) for rows in inside]), x.F)
+
+
+def test_the_files_of_the_original_can_be_imported():
+    for file, name in [
+        ("MinkowskiPruning", "MinkowskiPruning"),
+        ("MinkowskiNetwork", "MinkowskiNetwork"),
+        ("MinkowskiTensorField", "TensorField"),
+        ("MinkowskiOps", "to_sparse"),
+    ]:
+        for path in file, f"MinkowskiEngine.{file}":
+            assert getattr(importlib.import_module(path), name) is getattr(ME, name)

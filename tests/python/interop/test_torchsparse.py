@@ -154,6 +154,7 @@ def test_refusals_name_their_cause(device):
         ("spatial_range.*TORCHSPARSE_INTERFACE", lambda: SparseTensor(x.F, x.C, spatial_range=(1, 2, 2, 2))),
         ("_caches.*TORCHSPARSE_INTERFACE", lambda: setattr(x, "_caches", None)),
         ("set_conv_mode.*TORCHSPARSE_INTERFACE", lambda: F.set_conv_mode),
+        ("GPUHashTable.*TORCHSPARSE_INTERFACE", lambda: torchsparse.backend.GPUHashTable),
         ("SiLU.*TORCHSPARSE_INTERFACE", lambda: spnn.SiLU),
         ("groups", lambda: conv(device, 3, groups=3)),
         ("stride", lambda: conv(device, 3, 0)),
@@ -186,7 +187,9 @@ def test_2_1_equals_the_dense_convolution(size, stride, padding, device, interfa
     assert_same_with_gradients(y.F, expected, x.F, layer.kernel)
 
     rebuilt = SparseTensor(y.F, y.C, y.s)
+    x._caches.weights = "a program's own"
     rebuilt._caches = y._caches
+    assert rebuilt._caches.weights == "a program's own"
     z = conv(device, size, stride, transposed=True)(rebuilt)
     assert (z.C is x.C, z.spatial_range) == (True, x.spatial_range)
 
@@ -221,3 +224,22 @@ def test_the_sizes_of_a_layer_can_be_assigned(device):
     layer.kernel_size, layer.stride, layer.dilation, layer.transposed = 3, 2, 1, False
     assert layer.stride == (2, 2, 2)
     torch.testing.assert_close((layer(x).F, layer(x).C), (expected(x).F, expected(x).C))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_2_1_hash_table(size, device, interface_2_1):
+    known, asked = cells(300), cells(50, seed=1)
+    table = torchsparse.backend.GPUHashTable(torch.zeros(600).long(), torch.zeros(600).int())
+    table.insert_coords(known.roll(-1, 1).to(device))
+    sizes, strides = (torchsparse.utils.make_tensor((k,) * 3, torch.int32, device) for k in (size, 1))
+    found = table.lookup_coords(asked.roll(-1, 1).to(device), sizes, strides, size**3)
+    number = {site: row for row, site in enumerate(sites(known), 1)}
+    assert found.tolist() == [[number.get(moved(site, tap), 0) for tap in offsets([size] * 3)] for site in sites(asked)]
+
+
+def test_spdownsample_gives_parents(device):
+    from torchsparse.nn.functional.downsample import spdownsample  # the original's file
+
+    coordinates = cells(60, 3, 0, 8) * torch.tensor([1, 2, 2, 2]).int()
+    found = spdownsample(coordinates.roll(-1, 1).to(device), 2, 2, 2)
+    assert sites(found.roll(1, 1)) == sorted({floored(site, [4] * 3) for site in sites(coordinates)})

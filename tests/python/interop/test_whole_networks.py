@@ -1,8 +1,10 @@
 """Both distributions in whole networks: checkpoints, the library's promises, and convolutions that wait."""
 
+import contextlib
 import copy
 import gc
 import importlib
+import operator
 import os
 import runpy
 import sys
@@ -110,19 +112,53 @@ def test_each_precision_repeats_its_bits_and_is_near_fp64_on_the_cpu(
         assert (actual.cpu() - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("searches", [False, True])
-def test_distributed_data_parallel(net, make, searches, device, tmp_path, monkeypatch):
+def with_ddp(model, device):
+    return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def with_fsdp1(model, device):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    options = {"device_id": torch.zeros(0, device=device).device, "use_orig_params": True}
+    block = model.downs[0][1]
+    block.branch = FullyShardedDataParallel(block.branch, **options)
+    return FullyShardedDataParallel(model, **options)
+
+
+def with_fsdp2(model, device):
+    fsdp = pytest.importorskip("torch.distributed.fsdp")
+    if not hasattr(fsdp, "fully_shard"):
+        pytest.skip("this PyTorch has no public FSDP2")
+    mesh = distributed.device_mesh.init_device_mesh(device, (1,))
+    for module in model.downs[0][1].branch, model.stem[0][1], model:  # a sum follows the first, a ReLU the second
+        fsdp.fully_shard(module, mesh=mesh)
+    return model
+
+
+def evaluated_and_trained(model, x):
+    """Twice each, since layers learn from their first call, and DDP refuses a step after one that missed a gradient."""
+    with torch.no_grad():
+        evaluated = [model.eval()(x()).F for _ in range(2)][-1]
+    for _ in range(2):
+        model.train().zero_grad()
+        model(x()).F.square().sum().backward()
+    gradients = [weight.grad for weight in model.parameters()]
+    return evaluated, [(g.full_tensor() if hasattr(g, "full_tensor") else g).flatten() for g in gradients]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [with_ddp, with_fsdp1, with_fsdp2])
+def test_distributed_wrappers_see_the_features(net, make, wrap, device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    x = partial(make, *inputs(device, torch.float64, 200))
+    backend = "gloo" if device == "cpu" else "nccl"
+    distributed.init_process_group(backend, f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
-        parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(net.to(device)), find_unused_parameters=searches)
-        for rows in 300, 0, 200:  # a step after one that missed a gradient would be refused
-            parallel.zero_grad()
-            parallel(make(*inputs(device, rows=rows))).F.square().mean().backward()
+        found = evaluated_and_trained(wrap(copy.deepcopy(net.to(device, torch.float64)), device), x)
     finally:
         distributed.destroy_process_group()
-    expected = results(net, make(*inputs(device, rows=200)))[1:]
-    torch.testing.assert_close([weight.grad for weight in parallel.parameters()], expected)
+    torch.testing.assert_close(found, evaluated_and_trained(net, x))
 
 
 def test_sites_are_freed_without_the_garbage_collector(net, make):
@@ -240,6 +276,58 @@ def test_activation_checkpointing(net, make, device):
     torch.testing.assert_close(list(found), results(net, make(features, coordinates))[1:], rtol=0, atol=0)
 
 
+def assign_features(steps, x, y):
+    setattr(x, "_F" if hasattr(x, "_manager") else "F", x.F + y.F)
+    return x
+
+
+def add_to_the_features(steps, x, y):
+    x.F.add_(y.F)
+    return x
+
+
+@pytest.mark.parametrize("change", [lambda steps, x, y: steps.relu_(x) + y, assign_features, add_to_the_features])
+def test_a_checkpointed_block_whose_input_changes_is_refused(change, api, make, device):
+    steps = Steps(api, make, device)
+    x = steps.conv(steps.input())
+    y = change(steps, x, checkpoint(lambda x: steps.conv(steps.relu(x)), x, use_reentrant=False))
+    with pytest.raises(RuntimeError, match=r"activation checkpointing .* the features of its sparse input changed"):
+        y.F.sum().backward()
+
+
+def test_a_checkpointed_residual_is_right_or_refused(api, make, device):
+    steps = Steps(api, make, device)
+    steps.norm.train()
+
+    def block(x):
+        y = steps.norm(steps.conv(x))
+        nn.functional.dropout(y.F, 0.5, inplace=True)  # for which `checkpoint` must find the device
+        return y
+
+    def gradients(call, add):
+        torch.manual_seed(0)
+        x = steps.norm(steps.conv(steps.input()))
+        return torch.autograd.grad(add(x, call(block, x)).F.square().sum(), steps.conv.kernel)
+
+    checkpointed, expected = partial(checkpoint, use_reentrant=False), gradients(lambda f, x: f(x), operator.add)
+    torch.testing.assert_close(gradients(checkpointed, operator.add), expected)
+    if api.__name__ == "Minkowski":
+        with pytest.raises(RuntimeError, match="activation checkpointing"):
+            gradients(checkpointed, operator.iadd)
+    else:  # whose `+=` makes a new tensor
+        torch.testing.assert_close(gradients(checkpointed, operator.iadd), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_compiling_changes_nothing(mode, api, make):
+    steps = Steps(api, make, "cpu")
+    with mode():
+        found = torch.compile(steps.every_step_kept, backend="eager")(steps.input())
+        torch.testing.assert_close(found.F, steps.every_step_kept(steps.input()).F)
+
+
 def test_a_block_runs_as_one_convolution(api, make, device):
     steps = Steps(api, make, device)
     with torch.no_grad():
@@ -251,6 +339,39 @@ def test_a_block_runs_as_one_convolution(api, make, device):
     names = [event.name for event in profile.events()]
     assert names.count("spconv::conv") == 1
     assert not {"spconv::batch_norm", "aten::add_", "aten::add", "aten::relu_"} & set(names)
+
+
+def wrapped(function, note):
+    return lambda *args: note() or function(*args)
+
+
+WATCHERS = {
+    "hook": lambda layer, note, patch: layer.register_forward_hook(lambda *_: note()),
+    "pre-hook": lambda layer, note, patch: layer.register_forward_pre_hook(lambda *_: note()),
+    "global hook": lambda layer, note, patch: nn.modules.module.register_module_forward_hook(
+        lambda module, *_: note() if module is layer else None
+    ),
+    "own forward": lambda layer, note, patch: setattr(layer, "forward", wrapped(layer.forward, note)),
+    "class's forward": lambda layer, note, patch: patch.setattr(
+        type(layer), "forward", wrapped(type(layer).forward, note)
+    ),
+    "every call": lambda layer, note, patch, call=nn.Module.__call__: patch.setattr(
+        nn.Module, "__call__", lambda module, x: (module is layer and note()) or call(module, x)
+    ),
+}
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_whatever_watches_a_layer_sees_its_call(watcher, api, make):
+    steps = Steps(api, make, "cpu")
+    x, net, calls = steps.input(), nn.Sequential(steps.conv, steps.norm, steps.relu), []
+    layers, expected = list(net.modules())[1:], net(x).F
+    for layer in layers:
+        with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+            with WATCHERS[watcher](layer, partial(calls.append, layer), patch) or contextlib.nullcontext():
+                torch.testing.assert_close(net(x).F, expected)
+            vars(layer).pop("forward", None)
+    assert calls == layers
 
 
 def test_a_result_is_read_as_it_was_made(api, make, device):

@@ -11,7 +11,7 @@ from spconv.pytorch._interop import engine
 from spconv.pytorch._interop.taps import Axes
 from spconv.pytorch.hash import HashTable
 from torchsparse import _interface
-from torchsparse._convolution import Convolution
+from torchsparse._convolution import Convolution, downsampled, level_of
 from torchsparse._v21 import Convolution21
 from torchsparse.nn.utils import fapply, get_kernel_offsets
 from torchsparse.tensor import SparseTensor, check_tensor
@@ -56,9 +56,19 @@ def conv3d(
     return _convolution(kernel_size, stride, options).run(input, weight, bias)
 
 
+def spdownsample(
+    coords: Tensor, stride: int | Axes = 2, kernel_size: int | Axes = 2, tensor_stride: int | Axes = 1
+) -> Tensor:
+    """The `coords` that a strided layer gives."""
+    if _interface.IS_2_1:
+        raise NotImplementedError("spdownsample is not supported with the interface of 2.1")
+    x, layer = SparseTensor(None, coords, tensor_stride), Convolution(kernel_size, stride)
+    return downsampled(level_of(x).lattice, layer.size, layer.stride, x.stride, None).coordinates(sample_last=True)
+
+
 def relu(input: SparseTensor, inplace: bool = True) -> SparseTensor:
     check_tensor("relu", input)
-    return input._with(input._features.rectified(inplace))
+    return input._with(input._values.rectified(inplace))
 
 
 def leaky_relu(input: SparseTensor, negative_slope: float = 0.1, inplace: bool = True) -> SparseTensor:
@@ -71,19 +81,19 @@ def _by_sample(taker: str, x: SparseTensor) -> engine.Groups:
     low, high = _bounds(samples)
     if low < 0:
         raise ValueError(f"the sample column of the coordinates must not be negative, but holds {low}")
-    if len(samples) != len(x._features.read()):
-        raise ValueError(f"feats have {len(x._features.read())} rows, but coords have {len(samples)}")
+    if len(samples) != len(x._values.read()):
+        raise ValueError(f"feats have {len(x._values.read())} rows, but coords have {len(samples)}")
     return engine.Groups(samples, high + 1)
 
 
 def global_avg_pool(inputs: SparseTensor) -> Tensor:
     """[samples, channels]. A sample without rows gets 0."""
-    return _by_sample("global_avg_pool", inputs).reduce(inputs._features.read(), "mean")
+    return _by_sample("global_avg_pool", inputs).reduce(inputs._values.read(), "mean")
 
 
 def global_max_pool(inputs: SparseTensor) -> Tensor:
     """[samples, channels]. A sample without rows gets 0."""
-    return _by_sample("global_max_pool", inputs).reduce(inputs._features.read(), "max")
+    return _by_sample("global_max_pool", inputs).reduce(inputs._values.read(), "max")
 
 
 def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:

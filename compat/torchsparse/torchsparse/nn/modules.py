@@ -17,7 +17,7 @@ from torchsparse.nn.utils import fapply
 from torchsparse.tensor import SparseTensor, check_tensor
 
 
-class Conv3d(nn.Module):
+class Conv3d(engine.Layer):
     """`kernel` is [taps, in, out], or [in, out] for one tap. The further arguments are `dilation=1, bias=False,
     transposed=False`.
 
@@ -111,12 +111,12 @@ class Conv3d(nn.Module):
         return self._convolution.run(input, kernel, bias)
 
 
-class BatchNorm(nn.BatchNorm1d):
+class BatchNorm(nn.BatchNorm1d, engine.Layer):
     """PyTorch's, on the features."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
         check_tensor(self, input)
-        features = input._features.normalized(self)
+        features = input._values.normalized(self)
         return fapply(input, super().forward) if features is None else input._with(features)
 
 
@@ -124,7 +124,7 @@ class GroupNorm(nn.GroupNorm):
     """PyTorch's, on each sample apart."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        samples, features = functional._by_sample("GroupNorm", input), input._features.read()
+        samples, features = functional._by_sample("GroupNorm", input), input._values.read()
         if features.shape[1] != self.num_channels:
             raise ValueError(f"features have {features.shape[1]} channels, but the layer expects {self.num_channels}")
         values = samples.standardize(features, self.eps, self.num_channels // self.num_groups)
@@ -133,12 +133,12 @@ class GroupNorm(nn.GroupNorm):
         return input._with(Features(values.to(features.dtype)))
 
 
-class ReLU(nn.ReLU):
+class ReLU(nn.ReLU, engine.Layer):
     """PyTorch's, on the features."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
         check_tensor(self, input)
-        return input._with(input._features.rectified(self.inplace))
+        return input._with(input._values.rectified(self.inplace))
 
 
 class LeakyReLU(nn.LeakyReLU):

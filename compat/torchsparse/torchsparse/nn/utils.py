@@ -29,6 +29,11 @@ def _box(size: Axes) -> Axes:
     return size if count % 2 else (count,)
 
 
+def _in_kernel_order(by_tap: Tensor, size: Axes) -> Tensor:
+    """From [taps, N] in the order of `_taps`."""
+    return by_tap.unflatten(0, size).permute(2, 1, 0, 3).flatten(0, 2) if len(by_tap) % 2 else by_tap
+
+
 def get_kernel_offsets(
     size: int | Axes, stride: int | Axes = 1, dilation: int | Axes = 1, device: Any = "cpu"
 ) -> Tensor:
@@ -36,9 +41,7 @@ def get_kernel_offsets(
     sizes = make_ntuple(size, 3)
     step = tuple(s * d for s, d in zip(make_ntuple(stride, 3), make_ntuple(dilation, 3), strict=True))
     offsets = _taps(sizes, step).offsets(torch.device("cpu"))[:, 1:]
-    if len(offsets) % 2:
-        offsets = offsets.unflatten(0, sizes).permute(2, 1, 0, 3).flatten(0, 2)
-    return offsets.to(device, torch.int32).contiguous()
+    return _in_kernel_order(offsets, sizes).to(device, torch.int32).contiguous()
 
 
 def fapply(input: SparseTensor, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) -> SparseTensor:

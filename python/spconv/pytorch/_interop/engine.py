@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from spconv import constants
 from spconv._native import _C
-from spconv.pytorch._interop.taps import Axes
-from spconv.pytorch._layers.folding import calls_may_be_skipped
+from spconv.pytorch._interop.lattice import Lattice
+from spconv.pytorch._interop.taps import Axes, Taps
 from spconv.pytorch._ops.rows import Segments, blend_rows, scale_rows, segments_of, take_rows, wide_dtype, widened
 from spconv.pytorch._toolbox.reduce import reduce_rows
-from spconv.pytorch._torch_compat import is_plain, parameters_of, version_of
+from spconv.pytorch._torch_compat import CALL_CHANGERS, GLOBAL_HOOKS, MODULE_GLOBALS, PARAMETERS, version_of
 from spconv.pytorch.conv import _runs_in_16_bits_on_cuda as prefers_rulebook
 from spconv.pytorch.modules import _synchronized as synchronized
 
 __all__ = ["prefers_rulebook", "synchronized", "widened"]
 
+_MAX_TAPS = 2**15  # of a rulebook
+_FORWARDS: dict[type, object] = {kind: kind.forward for kind in (nn.BatchNorm1d, nn.ReLU)}  # before any patch
+_PLAIN_CALL = _C.PlainCall(nn.Module, nn.Module.__call__, CALL_CHANGERS, GLOBAL_HOOKS, MODULE_GLOBALS)
+
+
+class Layer(nn.Module):
+    """Their programs call each convolution, norm and ReLU by itself, and PyTorch's `__call__` would take longest."""
+
+    __call__: Any = _PLAIN_CALL
+
 
 def may_skip(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether doing the work of PyTorch's layer `kind` is the same as calling the module."""
-    return type(module) is kind and is_plain(module) and calls_may_be_skipped()
+    return type(module) is kind and not is_dynamo_compiling() and _PLAIN_CALL.runs_only(module, _FORWARDS[kind])
 
 
 def convolve(
@@ -41,7 +53,7 @@ def convolve(
 
 
 def kernel_and_bias(layer: nn.Module) -> tuple[Any, Any]:
-    parameters = parameters_of(layer)
+    parameters = layer.__dict__[PARAMETERS]
     try:  # nn.Module's attribute lookup costs a microsecond
         return parameters["kernel"], parameters["bias"]
     except KeyError:  # parametrized, or replicated
@@ -53,16 +65,24 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else version_of(tensor)
 
 
-def pool(features: Tensor, rulebook: _C.Rulebook, reduce: str) -> Tensor:
+def pool(features: Tensor, source: Lattice, target: Lattice, taps: Taps, reduce: str) -> Tensor:
     """The "sum", "mean" or "max" of each window, or 0 if it is empty."""
-    if reduce != "max":
-        return (_C.sum_pool if reduce == "sum" else _C.avg_pool)(features, rulebook)
-    if not (features.requires_grad and torch.is_grad_enabled()):
-        return _C.max_pool(features, rulebook, False)
-    # The engine's gradient goes to every one of equal inputs, and theirs to one.
-    table = rulebook.table()
+    if taps.count > _MAX_TAPS:
+        places = target.coordinates()
+        tables: Iterable[Tensor] = (source.find(places, part) for part in taps.parts(_MAX_TAPS))
+    elif reduce != "max":
+        return (_C.sum_pool if reduce == "sum" else _C.avg_pool)(features, source.rulebook(target, taps))
+    elif not (features.requires_grad and torch.is_grad_enabled()):
+        return _C.max_pool(features, source.rulebook(target, taps), False)
+    else:  # the engine's gradient goes to every one of equal inputs, and theirs to one
+        tables = [source.rulebook(target, taps).table()]
+    rows, windows = map(torch.cat, zip(*map(_pairs, tables), strict=True))
+    return Groups(windows, target.rows).reduce(take_rows(features, rows), reduce)
+
+
+def _pairs(table: Tensor) -> tuple[Tensor, Tensor]:
     taps, windows = (table >= 0).nonzero().unbind(1)
-    return Groups(windows, rulebook.output_rows).reduce(take_rows(features, table[taps, windows]), "max")
+    return table[taps, windows], windows
 
 
 class Groups:

@@ -10,7 +10,7 @@ With gradients nothing waits. But a norm that a ReLU followed the last time appl
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,23 +22,11 @@ from spconv.pytorch._interop import engine
 from spconv.pytorch._interop.taps import Axes
 from spconv.pytorch._layers.norm import epilogue_of
 from spconv.pytorch._ops.backend import current
-from spconv.pytorch._ops.lookalike import FieldsForDDP
 from spconv.pytorch._ops.operations import Epilogue, Normalize
-from spconv.pytorch._torch_compat import buffers_of, parameters_of
+from spconv.pytorch._torch_compat import BUFFERS, PARAMETERS, SHARDED
 
 _FOLLOWED = "_was_followed"  # set on a norm once a sum or a ReLU has joined it
 _RECTIFIED = "_was_rectified"  # True on a norm once a ReLU has followed it, and False for good once that was not all
-
-
-@dataclass
-class _Output:
-    F: Tensor
-
-
-class HoldsFeatures:
-    """A tensor of either API. DDP's `find_unused_parameters` sees its `F`."""
-
-    __dataclass_fields__ = FieldsForDDP(_Output)
 
 
 class _Rectified:
@@ -143,24 +131,18 @@ class Features:
 
     def normalized(self, norm: nn.BatchNorm1d) -> Features | None:
         """What `BatchNorm1d.forward` gives, or None in the odd cases that are left to PyTorch."""
-        state, parameters, buffers = norm.__dict__, parameters_of(norm), buffers_of(norm)
-        # Wrappers such as DataParallel turn parameters into attributes.
-        if self._waiting is not None and not state["training"] and "weight" in parameters and "bias" in parameters:
-            waiting = self._waiting.with_norm(
-                parameters["weight"],
-                parameters["bias"],
-                buffers.get("running_mean"),
-                buffers.get("running_var"),
-                state["eps"],
-                _FOLLOWED not in state,  # it may end the network, and be changed before the result is read
-            )
+        state = norm.__dict__
+        if self._waiting is not None and not state["training"]:
+            copies = _FOLLOWED not in state or SHARDED in state  # they may be changed or freed before they are read
+            waiting = self._waiting.with_norm(state[PARAMETERS], state[BUFFERS], state["eps"], copies)
             if waiting is not None:
                 return Features(None, False, waiting, norm)
         features = self.read()
         epilogue = epilogue_of(norm, False, None, features.shape[0]) if features.dim() == 2 else None
         if epilogue is None:
             return None
-        if state.get(_RECTIFIED) and epilogue.use_batch_statistics and not self._is_held and _may_guess():
+        expects_relu = state.get(_RECTIFIED) and SHARDED not in state
+        if expects_relu and epilogue.use_batch_statistics and not self._is_held and _may_guess():
             self._is_lent = True
             return Features(None, False, _Rectified(features, norm, epilogue))
         return Features(current().run(Normalize(features, epilogue)), False, None, norm)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -46,6 +46,20 @@ class Taps:
     def mirrored(self) -> Taps:
         """The opposite offsets, in no promised order."""
         return taps_of(*([Run(-run.last, run.step, run.size) for run in box] for box in self.boxes))
+
+    def parts(self, limit: int) -> Iterator[Taps]:
+        """The same offsets in the same order, at most `limit` at a time."""
+        if self.count <= limit:
+            yield self
+        elif len(self.boxes) > 1:
+            for box in self.boxes:
+                yield from taps_of(box).parts(limit)
+        else:
+            (box,) = self.boxes
+            axis = next(axis for axis, run in enumerate(box) if run.size > 1)
+            start, step, size = box[axis]
+            for half in Run(start, step, size // 2), Run(start + size // 2 * step, step, size - size // 2):
+                yield from taps_of((*box[:axis], half, *box[axis + 1 :])).parts(limit)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _interned, (self.boxes,)

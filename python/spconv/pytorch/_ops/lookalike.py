@@ -35,7 +35,6 @@ class Callers(NamedTuple):
 _TAKE_DATACLASSES_APART = Callers(
     "dataclasses", ("asdict", "_asdict_inner", "astuple", "_astuple_inner", "_process_class")
 )
-_FINDS_OUTPUTS = Callers("torch.nn.parallel.distributed", ("_find_tensors",))
 _TESTS_FOR_TENSORS = Callers("torch.overrides", ("is_tensor_like",))
 
 
@@ -51,11 +50,14 @@ class FieldsForTools:
         return self._fields
 
 
-class FieldsForDDP(FieldsForTools):
-    """For the search of `find_unused_parameters` alone, which only reads them."""
+class FieldsForWrappers(FieldsForTools):
+    """For DDP and FSDP alone. Other tools copy a dataclass deeply, which would part it from its coordinate manager."""
 
     def __get__(self, x: Any, owner: Any = None) -> Any:
-        if not _FINDS_OUTPUTS.are_asking():
+        reader = sys._getframe(1)
+        while reader.f_back is not None and reader.f_globals.get("__name__") == "dataclasses":
+            reader = reader.f_back
+        if not reader.f_globals.get("__name__", "").startswith(("torch.distributed", "torch.nn.parallel")):
             raise AttributeError("__dataclass_fields__")
         return self._fields
 
