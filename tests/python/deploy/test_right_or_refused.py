@@ -1,6 +1,10 @@
 """Ordinary Python that a graph would freeze: `capture` and `export` give the model's result, or name the cause."""
 
 import copy
+import functools
+import itertools
+import random
+import types
 
 import numpy as np
 import pytest
@@ -59,6 +63,7 @@ def test_a_row_count_that_picks_a_tensor_or_a_size_is_refused(device):
 USES = {
     "default": lambda f, y, m: f * getattr(y, "level", 1),
     "test": lambda f, y, m: f * 2 if hasattr(y, "level") and y.level == 4 else f,
+    "class": lambda f, y, m: f * getattr(y, "level", 1) if type(y) is sp.SparseConvTensor else f,
     "vars": lambda f, y, m: f * vars(y).get("level", 1),
 }
 
@@ -73,6 +78,14 @@ def test_an_attribute_that_the_model_uses_must_stay(use, prepare, own, device):
     for other in ({"level": 5}, {"level": 4.0}, {} if own else {"level": 4}):
         with pytest.raises(ValueError, match="attribute 'level'"):
             captured(scan(device, **other))
+
+
+def test_an_attribute_that_only_dir_shows(device):
+    model = model_of(lambda f, y, m: f * y.level if "level" in dir(y) else f, device)
+    captured, x = sp.capture(model, scan(device), 100), scan(device, frame=1)
+    assert_same_bits(captured(x), model(x))
+    with pytest.raises(ValueError, match=r"attributes \['level'\] otherwise"):
+        captured(scan(device, level=4))
 
 
 def test_an_attribute_is_compared_at_any_depth_or_refused(device):
@@ -146,6 +159,82 @@ def test_state_between_calls_is_refused(device, tmp_path):
     ]:
         with pytest.raises(ValueError, match=words):
             sp.export(model_of(function, device), scan(device), tmp_path / "file", max_voxels=100)
+
+
+CALLS = 0
+
+
+def in_an_attribute(m):
+    m.calls = getattr(m, "calls", 0) + 1
+    return m.calls
+
+
+def in_a_global(m):
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+def in_a_default(m, seen=[]):  # noqa: B006
+    seen.append(1)
+    return len(seen)
+
+
+def in_a_class(m):
+    Levelled.calls = getattr(Levelled, "calls", 0) + 1
+    return Levelled.calls
+
+
+def in_a_function(m):
+    in_a_function.calls = getattr(in_a_function, "calls", 0) + 1
+    return in_a_function.calls
+
+
+def in_a_new_object(m):
+    m.record = types.SimpleNamespace(counts={"calls": m.record.counts["calls"] + 1 if hasattr(m, "record") else 1})
+    return m.record.counts["calls"]
+
+
+def in_an_array(m, steps=np.zeros(1)):  # noqa: B008
+    steps[0] += 1
+    return steps[0]
+
+
+COUNTERS = [
+    ("0.calls", in_an_attribute),
+    ("CALLS", in_a_global),
+    ("seen", in_a_default),
+    ("calls", in_a_class),
+    ("calls", in_a_function),
+    ("counts", in_a_new_object),
+    ("steps", in_an_array),
+    ("count", functools.partial(lambda counter, m: next(counter), itertools.count(1))),
+    ("numbers", lambda m, numbers=(n for n in range(1, 10**6)): next(numbers)),
+    ("random", lambda m: random.randrange(1, 10**6)),
+    ("numpy.random", lambda m: np.random.randint(1, 10**6)),
+]
+
+
+@pytest.mark.parametrize(("name", "count"), COUNTERS)
+def test_a_counter_that_rarely_matters_is_refused(name, count, device):
+    model = sp.SparseSequential(model_of(lambda f, y, m: f * 2 if count(m) % 10**6 == 0 else f, device))
+    with pytest.raises(ValueError, match=f"each call changes the Python value {name},"):
+        sp.capture(model, scan(device), 100)
+
+
+def test_logs_and_what_the_first_call_sets_up_are_accepted(device):
+    log, counts = [], {"frames": 0}
+
+    def function(f, y, m):
+        m.calls += 1
+        counts["frames"] += 1
+        m.last, m.scale = {"output": y, "rows": len(f)}, getattr(m, "scale", np.float32(2))
+        return f * m.scale
+
+    model, x = model_of(function, device), scan(device, 40)
+    model.calls = 0
+    model.conv.register_forward_hook(lambda module, inputs, y: log.append((module, y)))
+    assert_same_bits(sp.capture(model, scan(device), 100)(x), model(x))
 
 
 def test_capture_leaves_a_memory_to_the_calls(device):

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from spconv._native import _C
-from spconv.pytorch._deploy.forms import Form, Seen
+from spconv.pytorch._deploy.forms import Form, Seen, added_to
 from spconv.pytorch._deploy.inputs import Clouds, Voxels
 from spconv.pytorch._deploy.lowering import Lowering
 from spconv.pytorch._deploy.padding import INPUT, POINTS, PaddedSites, refusal
 from spconv.pytorch._deploy.recording import Recording
+from spconv.pytorch._deploy.state import State
 from spconv.pytorch._layers.voxelize import Voxelize, as_clouds
 from spconv.pytorch._sparse.checks import checked_limit
 from spconv.pytorch._sparse.window import TRANSPOSED, Window
@@ -77,7 +78,9 @@ class PaddedModel:
             "enabled": torch.is_autocast_enabled(kind),
         }
         self._form = Form(example)
-        self._kinds: set[type] = set()  # of inputs that are known to be treated as the example is
+        self._kinds: set[tuple[type, frozenset[str]]] = (
+            set()
+        )  # of inputs that are known to be treated as the example is
         self._seen = Seen()
 
     def record(self) -> Recording:
@@ -93,36 +96,35 @@ class PaddedModel:
             raise ValueError(f"capacities names {sorted(unknown)}, but the layers that create sites are {names}")
         self.capacities = {name: self.capacities[name] for name in names}
 
+        own = {INPUT: self.max_voxels, POINTS: self.inputs.capacity, **self.capacities}
+        self._check_keeps_no_state(own, example)
+
         # Python sees a capacity where it asks for a count of rows, so runs with others must do the same: with one row
         # more, with just the example's rows, and with so few that they are on the other side of any threshold.
-        own = {INPUT: self.max_voxels, POINTS: self.inputs.capacity, **self.capacities}
         exact = {name: self.status.rows(name) for name in (INPUT, *names) if first.sites}
         exact[POINTS] = 0 if isinstance(self.inputs, Voxels) else sum(map(len, as_clouds(example)))
         for rows, given in ({name: n + 1 for name, n in own.items()}, example), (exact, example), ({}, None):
             if where := self._difference(rows, self._form, given):
-                if again := self._difference(own, self._form, example):
-                    raise ValueError(
-                        f"a model that keeps state cannot be captured or exported: a second call on the same input "
-                        f"differs from the first, {again}"
-                    )
                 raise refusal(f"using the number of rows, {where},")
-        self._kinds.add(self._form.kind)
+        self._kinds.add(_kind_of(example))
         self._note_use_of(self._form)
         self.admit(example)
         return first
 
     def admit(self, x: Any) -> None:
         """Raises if the model would treat this input otherwise than the example, for more than its arrays."""
-        if type(x) not in self._kinds:
-            form = copy.copy(self._form)
-            form.kind = type(x)
+        if (kind := _kind_of(x)) not in self._kinds:
+            form = Form(x)
+            form.has_long_indices = self._form.has_long_indices
+            if isinstance(x, SparseConvTensor):
+                self._seen.check(self._form, x)
             if where := self._difference({}, form, None):
                 raise ValueError(
-                    f"the model was captured on a {self._form.kind.__module__}.{self._form.kind.__name__}, and treats "
-                    f"a {form.kind.__module__}.{form.kind.__name__} otherwise, {where}"
+                    f"the model was captured on {_described(self._form)}, and treats {_described(form)} otherwise, "
+                    f"{where}"
                 )
             self._note_use_of(form)
-            self._kinds.add(type(x))
+            self._kinds.add(kind)
         if isinstance(x, SparseConvTensor):
             self._seen.check(self._form, x)
             for key, entry in x.indice_dict.items():
@@ -169,13 +171,20 @@ class PaddedModel:
         return call and f"in {call} or in a branch before it"
 
     def _note_use_of(self, form: Form) -> None:
-        if isinstance(self.inputs, Voxels):
-            try:
-                self._twin({})._finished(form.probe(self._seen), None).release()
-            except torch.cuda.OutOfMemoryError:
-                raise
-            except Exception:  # the model has noticed the probe
-                self._seen.everything = self._seen.keys = True
+        if isinstance(self.inputs, Voxels) and self._difference({}, form.probe(self._seen), None):
+            self._seen.everything = self._seen.keys = True  # the model has noticed the probe
+
+    def _check_keeps_no_state(self, rows: Mapping[str, int], example: Any) -> None:
+        """The first call may set things up. A second must do the same, and leave them as they are."""
+        refused = "a model that keeps state cannot be captured or exported"
+        before = State(self.model)
+        if where := self._difference(rows, self._form, example):
+            raise ValueError(f"{refused}: a second call on the same input differs from the first, {where}")
+        if name := before.change(State(self.model)):
+            raise ValueError(
+                f"{refused}: each call changes the Python value {name}, which a graph would freeze. Keep it outside "
+                "the model, or for `capture` in a buffer that is updated in place"
+            )
 
     def _finished(self, form: Form, example: Any, lowering: Lowering | None = None) -> Recording:
         """A run that only checks, and so leaves the model's tensors as they were."""
@@ -195,6 +204,16 @@ class PaddedModel:
                     Tensor.copy_(*overwritten.pop())
         self.status.check(self.inputs.device)
         return recording
+
+
+def _kind_of(x: Any) -> tuple[type, frozenset[str]]:
+    """With the names of its attributes, which `dir` shows without a use of any."""
+    return type(x), frozenset(added_to(x) if isinstance(x, SparseConvTensor) else ())
+
+
+def _described(form: Form) -> str:
+    attributes = f" with the attributes {sorted(form.frozen)}" if form.frozen else ""
+    return f"a {form.kind.__module__}.{form.kind.__name__}{attributes}"
 
 
 def _most_rows(parent: PaddedSites, window: Window) -> int:
