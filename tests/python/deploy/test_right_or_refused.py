@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import random
+import time
 import types
 
 import numpy as np
@@ -200,7 +201,13 @@ def in_an_array(m, steps=np.zeros(1)):  # noqa: B008
     return steps[0]
 
 
+def under_two_names(m, written=(shared := [0]), read=shared):
+    written[0] += 1
+    return read[0]
+
+
 COUNTERS = [
+    ("(written|read)", under_two_names),
     ("0.calls", in_an_attribute),
     ("CALLS", in_a_global),
     ("seen", in_a_default),
@@ -228,6 +235,7 @@ def test_logs_and_what_the_first_call_sets_up_are_accepted(device):
     def function(f, y, m):
         m.calls += 1
         counts["frames"] += 1
+        m.began = counts["clock"] = time.perf_counter()
         m.last, m.scale = {"output": y, "rows": len(f)}, getattr(m, "scale", np.float32(2))
         return f * m.scale
 
