@@ -31,6 +31,7 @@ from voxels import augment, voxelize
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 RECIPE = ["steps", "batch_size", "width", "voxel_size", "learning_rate", "precision", "seed"]
 LAST_STEPS = 50  # whose losses are averaged for the report
+CALIBRATION_SCANS = 16
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets them
 
@@ -46,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--voxel-size", type=float, default=0.1, help="in metres")
     add("--learning-rate", type=float, default=5e-3, help="at its peak")
     add("--precision", choices=DTYPES, default="fp32", help="fp16 and bf16 use autocast")
+    add("--int8", action="store_true", help="also score the model in int8, calibrated on training scans")
     add("--seed", type=int, default=0, help="of the weights, the order of scans and their augmentation")
     add("--save-every", type=int, default=200, help="steps between checkpoints")
     add("--workers", type=int, default=0, help="processes that read scans")
@@ -167,6 +169,12 @@ def evaluate(
     return counts.cpu()
 
 
+def in_int8(model: nn.Module, scans: SemanticKitti | Streets, device: torch.device, args: argparse.Namespace) -> Any:
+    """Calibrated on scans from all over the set."""
+    chosen = range(0, len(scans), math.ceil(len(scans) / CALIBRATION_SCANS))
+    return sp.to_int8(model, (voxelize([scans[i].points.to(device)], args.voxel_size)[0] for i in chosen))
+
+
 def show(text: str) -> None:
     if RANK == 0:
         print(text, flush=True)
@@ -192,6 +200,10 @@ def run(args: argparse.Namespace) -> None:
     losses = train(model, training, device, args)[-LAST_STEPS:]
     show(f"Loss: {losses.mean():.4f}, the mean of the last {len(losses)} steps")
     show(scores(evaluate(model.eval(), validation, device, args)))
+    if args.int8:
+        int8 = in_int8(model, training, device, args)
+        show(f"\n{int8.int8_report()}")
+        show(scores(evaluate(int8, validation, device, args)))
     if RANK == 0:
         scan, path = validation[0], args.out / "prediction.png"
         save_picture(scan, predict(model, scan.to(device), args).cpu(), path)

@@ -73,7 +73,7 @@ PYTHON = [
     "{N} = {f} * (self.gain if len({f}) > 70 else self.offset)",
     "{N} = {f} / max({f}.shape[0], 1)",
     "{N} = {f} - {f}.mean(0)",
-    "{N} = {f}.view({f}.shape[0], 2, 2).softmax(2).flatten(1)",
+    "{N} = {f}.view({f}.shape[0], 2, C // 2).softmax(2).flatten(1)",
 ]
 RESULTS = ["{s}", "{f}", "{s}.replace_feature({f})", "{{'rows': {s}, 'more': [{f}, {g}]}}", "({t}, {s}.dense())"]
 

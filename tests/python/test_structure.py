@@ -23,7 +23,7 @@ LEVELS = [
     ["pytorch._ops"],
     ["pytorch.core"],
     ["pytorch"],  # the layers: upstream's modules, _layers and _toolbox
-    ["pytorch._deploy", "pytorch._fuse", "pytorch._profile"],
+    ["pytorch._deploy", "pytorch._fuse", "pytorch._int8", "pytorch._profile"],
     ["pytorch._moved", ""],
 ]
 PACKAGES = ("", "pytorch")  # which only gather public names

@@ -21,6 +21,7 @@ from spconv.pytorch._deploy.capture import capture
 from spconv.pytorch._deploy.export import export, export_onnx
 from spconv.pytorch._deploy.load import load
 from spconv.pytorch._fuse import fuse
+from spconv.pytorch._int8 import to_int8
 from spconv.pytorch._layers.checkpoint import convert_state_dict
 from spconv.pytorch._layers.voxelize import Voxelize
 from spconv.pytorch._profile import profile
@@ -178,6 +179,7 @@ __all__ = [
     "spatial",
     "split_batch",
     "tables",
+    "to_int8",
     "union",
     "utils",
 ]

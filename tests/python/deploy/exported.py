@@ -222,3 +222,52 @@ def damaged(data, generator):
     """With a few bytes replaced, removed or put in."""
     start = generator.randrange(len(data))
     return data[:start] + generator.randbytes(generator.randrange(4)) + data[start + generator.randrange(1, 4) :]
+
+
+def rulebook(sites, kind, kernel, stride=1, padding=0, dilation=1, output_padding=0, name=None):
+    sizes = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+    entry = {key: [size] * 2 for key, size in (sizes | {"output_padding": output_padding}).items()}
+    return {"sites": sites, "kind": kind, **entry} | ({"name": name, "capacity": 3000} if name else {})
+
+
+def flat_network(rulebooks, steps, outputs):
+    """A structure that begins with 2-D voxels of 4 channels, on the sites "in"."""
+    return {
+        "dtype": "F32",
+        "input": {"name": "in", "capacity": 900, "batch_size": 1, "shape": [16, 17], "channels": 4},
+        "voxelizer": {
+            "name": "points",
+            "capacity": 900,
+            "voxel_size": [0.5, 0.5],
+            "low": [-4, -4],
+            "high": [4, 4],
+            "points_per_voxel": 0,
+        },
+        "rulebooks": rulebooks,
+        "steps": steps,
+        "outputs": outputs,
+    }
+
+
+def int8_network():
+    """What the format allows of int8, but `to_int8` does not give."""
+
+    def conv(x, rulebook, **more):
+        tensors = {"weight": "nine", "weight_scale": "scale"}
+        return {"op": "int8_convolution", "inputs": [x], "rulebook": rulebook, "channels": 16, **tensors, **more}
+
+    steps = [
+        {"op": "quantize", "inputs": [0], "scale": 0.03},
+        {"op": "concatenate", "inputs": [1] * 4},
+        conv(2, 0, output_scale=0.03),
+        conv(3, 1, bias="scale", relu=True, output_scale=0.05),
+        {"op": "dequantize", "inputs": [3]},
+        conv(4, 1, inverse=True, residual=5, output_scale=0.03 + 1e-12),
+        conv(6, 0, residual=2),
+        {"op": "concatenate", "inputs": [6, 1]},
+        {"op": "dequantize", "inputs": [8]},
+    ]
+    rulebooks = [rulebook("in", "submanifold", 3), rulebook("in", "regular", 3, 2, name="coarse")]
+    outputs = [{"name": "a", "value": 7}, {"name": "b", "value": 9}]
+    tensors = {"nine": torch.randint(-127, 128, (16, 9, 16), dtype=torch.int8), "scale": torch.randn(16) / 2000}
+    return flat_network(rulebooks, steps, outputs), tensors

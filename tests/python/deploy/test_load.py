@@ -18,7 +18,10 @@ from exported import (
     cloud,
     contents,
     damaged,
+    flat_network,
+    int8_network,
     needs_program,
+    rulebook,
     run_program,
     trained,
     voxelize,
@@ -31,12 +34,6 @@ from torch import nn
 import spconv.pytorch as sp
 
 pytestmark = pytest.mark.slow
-
-
-def rulebook(sites, kind, kernel, stride=1, padding=0, dilation=1, output_padding=0, name=None):
-    sizes = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-    entry = {key: [size] * 2 for key, size in (sizes | {"output_padding": output_padding}).items()}
-    return {"sites": sites, "kind": kind, **entry} | ({"name": name, "capacity": 3000} if name else {})
 
 
 def odd_network():
@@ -66,28 +63,15 @@ def odd_network():
         {"op": "concatenate", "inputs": [9]},
         {"op": "average_pool", "inputs": [0], "rulebook": 2},
     ]
-    network = {
-        "dtype": "F32",
-        "input": {"name": "in", "capacity": 900, "batch_size": 1, "shape": [16, 17], "channels": 4},
-        "voxelizer": {
-            "name": "points",
-            "capacity": 900,
-            "voxel_size": [0.5, 0.5],
-            "low": [-4, -4],
-            "high": [4, 4],
-            "points_per_voxel": 0,
-        },
-        "rulebooks": [
-            rulebook("in", "submanifold", 1),
-            rulebook("in", "regular", 1, name="sorted"),
-            rulebook("in", "submanifold", 2, dilation=2),
-            rulebook("in", "transposed", 3, 2, 1, output_padding=1, name="fine"),
-        ],
-        "steps": steps,
-        "outputs": [{"name": name, "value": i} for name, i in {"a": 2, "a.b": 6, "c.1": 10, "c.0": 11, "d": 0}.items()],
-    }
+    rulebooks = [
+        rulebook("in", "submanifold", 1),
+        rulebook("in", "regular", 1, name="sorted"),
+        rulebook("in", "submanifold", 2, dilation=2),
+        rulebook("in", "transposed", 3, 2, 1, output_padding=1, name="fine"),
+    ]
+    outputs = [{"name": name, "value": i} for name, i in {"a": 2, "a.b": 6, "c.1": 10, "c.0": 11, "d": 0}.items()]
     tensors = {"one": torch.randn(4, 1, 4), "nine": torch.randn(4, 9, 4), "halves": torch.randn(4, 9, 2)}
-    return network, tensors | {"a": torch.randn(4), "b": torch.rand(4) + 1}
+    return flat_network(rulebooks, steps, outputs), tensors | {"a": torch.randn(4), "b": torch.rand(4) + 1}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -200,6 +184,51 @@ def test_a_false_structure_is_named(path, value, words, file):
         sp.load(file)
 
 
+FALSE_INT8 = [
+    (("steps", 0, "scale"), 0, "a scale is 0"),
+    (("steps", 0, "scale"), 1e-39, "a scale is"),
+    (("steps", 2, "output_scale"), -1, "a scale is -1"),
+    (("steps", 2, "output_scale"), 2e38, "a scale is"),
+    (("steps", 2, "output_scale"), None, "input must be int8"),
+    (("steps", 2, "weight"), "scale", "weight must be torch.int8"),
+    (("steps", 2, "weight_scale"), None, 'has no "weight_scale"'),
+    (("steps", 2, "weight_scale"), "short", r"weight_scale must have the shape \[16\]"),
+    (("steps", 2, "channels"), 32, "weight must have the shape"),
+    (("steps", 2), int8_network()[0]["steps"][2] | {"inputs": [1], "weight": "thin"}, "not both multiples of 16"),
+    (("steps", 4, "inputs"), [0], "input must be int8"),
+    (("steps", 4), {"op": "quantize", "inputs": [3], "scale": 1}, "an input is int8"),
+    (("steps", 4), {"op": "max_pool", "inputs": [3], "rulebook": 0}, "an input is int8"),
+    (("steps", 5, "residual"), 4, "must lie on the sites of 'in'"),
+    (("steps", 6), {"op": "epilogue", "inputs": [5], "residual": 3}, "residual is int8"),
+    (("steps", 5, "output_scale"), 0.04, "with one scale"),
+    (("steps", 7, "inputs"), [6, 0], "with one scale"),
+    (("outputs", 1, "value"), 8, "output 'b' is int8"),
+]
+
+
+def write_false_int8(file, path, value):
+    network, tensors = int8_network()
+    more = {"short": torch.ones(4), "thin": torch.ones(16, 9, 4, dtype=torch.int8)}
+    write(file, edited(network, path, value), tensors | more)
+
+
+def test_a_false_int8_step_is_named(file):
+    for path, value, words in FALSE_INT8:
+        write_false_int8(file, path, value)
+        with pytest.raises(ValueError, match=f"network.safetensors: .*{words}"):
+            sp.load(file)
+    write(file, *int8_network(), version=1)
+    with pytest.raises(ValueError, match="quantize, which format version 1 does not have"):
+        sp.load(file)
+
+
+@needs_program
+def test_cpp_refuses_those_int8_steps(file, tmp_path):
+    for path, value, _ in FALSE_INT8:
+        write_false_int8(file, path, value)
+        assert f"{file}: " in run_program(file, [cloud(9, 0)], "cpu", tmp_path).stderr, path
+
+
 def test_a_damaged_container_is_named(file):
     network, tensors = odd_network()
     whole = VERSION_1.read_bytes()
@@ -245,11 +274,12 @@ def paths_in(value, path=()):
         yield from paths_in(item, (*path, key))
 
 
-@pytest.mark.parametrize("source", ["odd", "assorted", "later"])
+@pytest.mark.parametrize("source", ["odd", "int8", "assorted", "later"])
 def test_a_mutated_structure_is_refused_or_runs(source, file):
     if source == "later":
         sp.export(Later().eval(), cloud(50, 0), file, **LIMITS)
-    network, tensors = odd_network() if source == "odd" else contents(file if source == "later" else VERSION_1)
+    made = {"odd": odd_network, "int8": int8_network}
+    network, tensors = made[source]() if source in made else contents(file if source == "later" else VERSION_1)
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     generator, (paths, own) = random.Random(0), zip(*paths_in(network), strict=True)
     strange = [None, -1, 0, 1, 2, 3, 2**31 - 1, 2**63, 10**400, 0.5, 1e39, True, "", "\ud800", [], {}, [[]]]

@@ -31,6 +31,7 @@ pytestmark = pytest.mark.slow
 onnx = pytest.importorskip("onnx")
 GRID = [48, 16, 18]
 SHARE = 4 * torch.finfo(torch.float16).eps  # the file's weights are rounded, with their norms folded in
+INT8_SHARE = 0.01  # the interpreter has no fp16, so a few features round the other way
 
 
 def voxelize():
@@ -41,8 +42,14 @@ def scan(seed, device="cpu", dtype=torch.float32):
     return voxelize().to(device, dtype)(cloud(400, seed).to(device))
 
 
-def interpret(path, x):
-    """A sparse value is a dense array and a mask. So is a sparse output."""
+def rounded(values, limit):
+    step = torch.tensor(limit) / 127
+    step = step.view(-1, 1, 1, 1, 1) if step.dim() else step
+    return (values / step).round().clamp(-127, 127) * step
+
+
+def interpret(path, x, rounds=True):
+    """A sparse value is a dense array and a mask. So is a sparse output. int8 layers round what they read."""
     graph, rulebooks = onnx.load(path).graph, {}
     values = {t.name: torch.from_numpy(onnx.numpy_helper.to_array(t).copy()).float() for t in graph.initializer}
     x = x.to("cpu", torch.float32)
@@ -52,6 +59,8 @@ def interpret(path, x):
         first, *others = (values[name] for name in node.input)
         if node.op_type == "SparseConvolution":
             (array, mask), weight, bias = first, others[0].permute(0, 4, 1, 2, 3), [*others, None][1]
+            if rounds and a.get("precision") == b"int8":
+                array, weight = rounded(array, a["input_dynamic_range"]), rounded(weight, a["weight_dynamic_ranges"])
             if a.get("inverse"):
                 mask, stride, padding, dilation = rulebooks[a["rulebook"]]
                 full = functional.conv_transpose3d(array, weight.transpose(0, 1), None, stride, dilation=dilation)
@@ -201,9 +210,9 @@ def test_other_inputs_are_refused(path):
         sp.export_onnx(sp.SparseSequential(voxelize(), layer), cloud(9, 0), path, max_voxels=500)
 
 
-def theirs(**changes):
+def theirs(widths=(8, 6), **changes):
     """As NVIDIA's exporters write one, with the liberties that their parser allows. `changes` go by node."""
-    tensors, nodes = [], []
+    (fine, coarse), tensors, nodes = widths, [], []
 
     def add(name, kind, inputs, **attributes):
         attributes |= changes.get(name, {})
@@ -220,7 +229,7 @@ def theirs(**changes):
     conv(
         "first",
         "0",
-        (4, 8),
+        (4, fine),
         [3] * 3,
         subm=1,
         rulebook="a",
@@ -228,11 +237,11 @@ def theirs(**changes):
         input_spatial_shape=GRID,
         output_bound=600,
     )
-    conv("second", "1", (8, 8), [3] * 3, False, subm=1, rulebook="a", padding=[5] * 3, precision="fp16")
+    conv("second", "1", (fine, fine), [3] * 3, False, subm=1, rulebook="a", padding=[5] * 3, precision="fp16")
     add("sum", "QuantAdd", ["2", "1"], input0_dynamic_range=0.0)
     add("relu", "Relu", ["3"])
-    conv("down", "4", (8, 6), [3] * 3, stride=[2] * 3, padding=[0, 1, 1], rulebook="down", output_bound=2000)
-    conv("pointwise", "5", (6, 3), [1] * 3, activation="Sigmoid", rulebook="")
+    conv("down", "4", widths, [3] * 3, stride=[2] * 3, padding=[0, 1, 1], rulebook="down", output_bound=2000)
+    conv("pointwise", "5", (coarse, 3), [1] * 3, activation="Sigmoid", rulebook="")
     conv("up", "6", (3, 2), [3] * 3, inverse=1, rulebook="down")
     add("dense", "ScatterDense", ["6"], format="zyx", input_spatial_shape=[23, 8, 9], output_shape=[1, 3, 23, 8, 9])
     add("transpose", "Transpose", ["8"], dims=[0, 1, 2, 4, 3])
@@ -280,14 +289,90 @@ def test_converting_is_exporting_what_was_loaded(path, file):
     assert b'"spconv_version":"1"' in file.read_bytes()
 
 
-def test_int8_ranges_are_not_dropped_in_silence(path):
-    int8 = {"precision": "int8", "input_dynamic_range": 3.5, "weight_dynamic_ranges": [1.0] * 8}
-    onnx.save(theirs(second=int8, sum={"input1_dynamic_range": 2.0}, up={"output_precision": "int8"}), path)
-    with pytest.warns(UserWarning, match="without the int8 precision and ranges of 'second', 'sum', 'up'$") as caught:
+def their_int8(**changes):
+    """The ranges clamp some features and weights."""
+
+    def layer(limit, output):
+        ranges = {"input_dynamic_range": limit, "weight_dynamic_ranges": [0.4 + channel / 20 for channel in range(16)]}
+        return {"precision": "int8", "output_precision": output, **ranges}
+
+    both = {"precision": "int8", "output_precision": "int8", "input0_dynamic_range": 99.0, "input1_dynamic_range": 4.0}
+    nodes = {"second": layer(4.0, "int8"), "sum": both, "down": layer(9.0, "fp16"), "pointwise": {"activation": "None"}}
+    return theirs((16, 16), **{name: nodes.get(name, {}) | changes.get(name, {}) for name in nodes | changes})
+
+
+@pytest.mark.filterwarnings("error")
+def test_their_int8_layers_load_as_int8_and_convert_both_ways(device, path, file):
+    onnx.save(their_int8(), path)
+    x, back = scan(1, device, torch.float16), path.with_name("back.onnx")
+    _main(["convert", str(path), str(file)])
+    _main(["convert", str(file), str(back)])
+    steps = contents(file)[0]["steps"]
+    assert [step["op"] for step in steps[:4]] == ["convolution", "quantize", "int8_convolution", "int8_convolution"]
+    assert [steps[1]["scale"], steps[2]["output_scale"]] == pytest.approx([4 / 127, 9 / 127])
+    expected = interpret(path, x)
+    for source in path, file, back:
+        assert_same_results(arrays(sp.load(source, device)(x)), expected, INT8_SHARE)
+    assert_same_results(interpret(back, x), expected, INT8_SHARE)
+    with pytest.raises(AssertionError):
+        assert_same_results(interpret(path, x, rounds=False), expected, 10 * INT8_SHARE)
+
+
+def test_an_int8_model_keeps_its_integers_and_scales(device, path, file):
+    def stored(model):
+        sp.export(model, x, file, max_voxels=500)
+        network, tensors = contents(file)
+        scales = [step.pop(key, 0) for step in network["steps"] for key in ("scale", "output_scale")]
+        integers = {name: tensor.clone() for name, tensor in tensors.items() if tensor.dtype is torch.int8}
+        return [(step["op"], step["inputs"], step.get("residual")) for step in network["steps"]], scales, integers
+
+    x = scan(0, device, torch.float16)
+    model = fitted(lambda: models.CenterPoint(4, (16, 32, 16, 16, 16))[:2].append(sp.ToDense()), device)
+    int8 = sp.to_int8(model.half(), [x])
+    sp.export_onnx(int8, x, path, max_voxels=500)
+    loaded = sp.load(path, device)
+    (steps, scales, integers), (own_steps, own_scales, own_integers) = stored(loaded), stored(int8)
+    assert steps == own_steps and len(integers) == 9
+    assert [s for s in scales if isinstance(s, float)] == pytest.approx([s for s in own_scales if isinstance(s, float)])
+    torch.testing.assert_close(integers, own_integers, rtol=0, atol=0)
+    # The biases are now fp16, and the interpreter adds before it rounds, so features differ by a step here and there.
+    for result in loaded(x).cpu(), interpret(path, x)[0]:
+        assert_same_results(result, int8(x).cpu(), 0.08)
+
+
+def test_int8_layers_that_cannot_be_so_here_are_named(path):
+    layer = {"precision": "int8", "input_dynamic_range": 3.5, "weight_dynamic_ranges": [1.0] * 8}
+    onnx.save(theirs(second=layer, up={"precision": "int8"}), path)
+    with pytest.warns(UserWarning, match="fp16: 'second', as its 8 and 8 .*; 'up', as it lacks a range$") as caught:
         loaded = sp.load(path)
     assert caught[0].filename == __file__
     x = scan(1, dtype=torch.float16)
-    assert_same_results(arrays(loaded(x)), interpret(path, x), SHARE)
+    assert_same_results(arrays(loaded(x)), interpret(path, x, rounds=False), SHARE)
+
+
+def test_readers_with_different_ranges_each_get_their_own(path):
+    model = their_int8(first={"output_precision": "int8"}, sum={"inputs": ["2", "2"]}, down={"inputs": ["4", "down.w"]})
+    other = model.graph.node.add()
+    other.CopyFrom(model.graph.node[1])
+    other.input[0], other.output[0], model.graph.output[1].name = "4", "other", "other"
+    other.attribute.remove(next(each for each in other.attribute if each.name == "output_precision"))
+    onnx.save(model, path)
+    x = scan(1, dtype=torch.float16)
+    assert_same_results(arrays(sp.load(path)(x)), interpret(path, x), INT8_SHARE)
+
+
+def test_a_false_range_is_named(path):
+    for node, change in [
+        ("second", {"input_dynamic_range": -1.0}),
+        ("second", {"input_dynamic_range": 1e-40}),
+        ("second", {"input_dynamic_range": 1}),
+        ("down", {"weight_dynamic_ranges": [1.0]}),
+        ("down", {"weight_dynamic_ranges": [float("nan")] * 16}),
+        ("sum", {"input1_dynamic_range": float("inf")}),
+    ]:
+        onnx.save(their_int8(**{node: change}), path)
+        with pytest.raises(ValueError, match=f"node '{node}': .*{next(iter(change))}"):
+            sp.load(path)
 
 
 @pytest.mark.parametrize(
@@ -347,9 +432,10 @@ def test_a_file_that_is_not_the_dialect_is_named(path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*int8")
-def test_a_damaged_file_is_refused_or_runs(path, file):
+@pytest.mark.parametrize("make", [theirs, their_int8])
+def test_a_damaged_file_is_refused_or_runs(make, path, file):
     """ONNX has no checksum. Most damage goes to the nodes, which come first."""
-    generator, model, ran = random.Random(0), theirs(), 0
+    generator, model, ran = random.Random(0), make(), 0
     whole, nodes = model.SerializeToString(), sum(node.ByteSize() for node in model.graph.node) + 100
     for attempt in range(200):
         data = bytearray(whole)

@@ -11,6 +11,7 @@ from torch import nn
 
 import spconv.pytorch as sp
 from cases import assert_same_bits, random_sites, sparse, values
+from spconv.pytorch._layers import int8
 from spconv.pytorch._ops import backend, operations
 
 
@@ -37,6 +38,20 @@ def calling(function):
     return lambda: [sp.SparseAvgPool3d(2), Calling(function)]
 
 
+def in_int8(*layers):
+    return sp.to_int8(sp.SparseSequential(sp.SubMConv3d(4, 16, 1), *layers), [scan("cpu")])
+
+
+def int8_branches():
+    twice = Calling(lambda x, _: x.replace_feature(torch.cat([x.features] * 2, 1)))
+    return [in_int8(twice, sp.SparseConv3d(32, 16, 3, 2))]
+
+
+def int8_and_back():
+    """Only a file asks for this."""
+    return [sp.SparseAvgPool3d(1), int8.Quantize(0.02), int8.Dequantize(0.02, torch.float32)]
+
+
 # For each operation, layers that run it, and their steps in a network file: None if `export` must refuse it by name.
 CASES = {
     "Convolve": (lambda: [sp.SparseConv3d(4, 4, 3, 2), norm(), nn.ReLU()], ["convolution"]),
@@ -54,7 +69,12 @@ CASES = {
     "Broadcast": (calling(sp.broadcast_mul), None),
     "ReadAtPoints": (calling(sp.utils.voxels_to_points), None),
     "GatherPoints": (calling(lambda x, positions: sp.utils.points_to_voxels(x, positions, positions)), None),
+    "Quantize": (int8_and_back, ["average_pool", "quantize", "dequantize"]),
+    "Dequantize": (int8_and_back, ["average_pool", "quantize", "dequantize"]),
+    "Int8Concatenate": (int8_branches, ["convolution", "quantize", "concatenate", "int8_convolution"]),
+    "Int8Convolve": (lambda: [in_int8(nn.Linear(16, 16))], ["convolution", "quantize", "int8_convolution"]),
 }
+BETWEEN_GRAPHS = {"Quantize", "Dequantize", "Int8Concatenate", "Int8Convolve"}  # they have no registered operators
 every_operation = pytest.mark.parametrize("name", CASES)
 
 
@@ -93,7 +113,7 @@ def test_symbolic(name, device):
     torch.compiler.reset()
     model, x = model_of(name, device), scan(device)
     with torch.no_grad():
-        actual = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+        actual = torch.compile(model, fullgraph=name not in BETWEEN_GRAPHS, backend="aot_eager")(x)
     torch.testing.assert_close(values(actual), values(model(x)))
 
 
@@ -119,7 +139,8 @@ def test_timing(name, device):
     with sp.profile(model) as report:
         actual = model(x)
     assert_same_bits(values(actual), values(model(x)))
-    assert report.rows[0].name == "0"
+    assert report.rows[0].name.partition(".steps")[0] == "0"
+    assert ("int8" in report.rows[-1].kernels) == name.startswith("Int8")
     assert report.rows[0].conv_ms + report.rows[0].dense_ms > 0
 
 

@@ -141,6 +141,22 @@ def test_export(tmp_path):
     assert accepted > 3 * FACTOR
 
 
+@torch.no_grad()
+def test_int8(device, monkeypatch):
+    monkeypatch.setattr(generated, "C", 16)
+    accepted = 0
+    for seed, api, model, twin in pairs(30, device, torch.float32):
+        with shown(seed, model):
+            x, y, example = (scan(seed, api, device, dtype=torch.float32) for _ in range(3))
+            try:
+                int8 = sp.to_int8(twin, [example])
+            except ValueError:
+                continue
+            accepted += 1
+            assert_close(int8(x), model(y), 0.05)
+    assert accepted > 3 * FACTOR
+
+
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
 @torch.no_grad()
 def test_compile(device):

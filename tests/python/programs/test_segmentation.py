@@ -110,6 +110,13 @@ def test_learns_and_reports(train, folder, precision, device):
     assert image.imread(folder / "out" / "prediction.png").shape[1] > 1000
 
 
+def test_int8_is_scored_beside_the_model(train, folder, device):
+    text = train(*options(folder, device, 10), "--int8", "--precision", "bf16")
+    assert re.search(r"\n[1-9]\d of 50 convolutions are int8", text)
+    before, after = map(float, re.findall(r"Accuracy: ([\d.]+)%", text))
+    assert abs(before - after) < 3
+
+
 def test_a_killed_run_resumes_to_the_same_bits(train, folder, device):
     arguments = [*options(folder, device, 12), "--save-every", "2"]
     checkpoint = folder / "out" / "checkpoint.pt"

@@ -13,6 +13,7 @@ from spconv.pytorch._deploy import graph
 from spconv.pytorch._deploy.fields import quoted
 from spconv.pytorch._deploy.format import check_limits, require
 from spconv.pytorch._deploy.graph import Node
+from spconv.pytorch._ops.int8 import why_not_int8
 from spconv.pytorch._sparse.checks import MAX_ROWS
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Window, one_tap
@@ -94,13 +95,16 @@ class Assembly:
     def add(self, step: graph.Step, inputs: list[Node]) -> Node:
         if len(inputs) != _count_inputs(step, len(inputs)):
             raise ValueError(f"there are {len(inputs)} inputs")
+        _check_scales(step, inputs)
         sites, shape = _result_of(step, inputs)
         node = Node(step, inputs, sites, self.dtype, shape if sites is None else (sites.rows, *shape))
         check_limits(node)
         if (epilogue := node.epilogue) is not None:
             _check_vectors(epilogue, shape[0])
-            if epilogue.residual is not None:
-                _require_like(sites, shape[0], epilogue.residual)
+            if epilogue.residual is not None and epilogue.residual.scale is not None:
+                raise ValueError("the residual is int8, which this step does not take")
+        if node.residual is not None:
+            _require_like(sites, shape[0], node.residual)
         self.nodes.append(node)
         return node
 
@@ -114,6 +118,18 @@ def _count_inputs(step: graph.Step, given: int) -> int:
         case graph.Unpool(op="max_unpool"):
             return 2
     return 1
+
+
+def _check_scales(step: graph.Step, inputs: list[Node]) -> None:
+    scales = {x.scale for x in inputs}
+    if isinstance(step, graph.Concatenate):
+        if len(scales) > 1:
+            raise ValueError("the inputs must all be int8 with one scale, or none may be int8")
+    elif isinstance(step, (graph.Int8Convolution, graph.Dequantize)):
+        if None in scales:
+            raise ValueError("the input must be int8")
+    elif scales != {None}:
+        raise ValueError("an input is int8, which this step does not take")
 
 
 def _result_of(step: graph.Step, inputs: list[Node]) -> tuple[SiteSet | None, tuple[int, ...]]:
@@ -130,9 +146,13 @@ def _result_of(step: graph.Step, inputs: list[Node]) -> tuple[SiteSet | None, tu
         case graph.Convolution():
             if channels % step.groups or step.channels % step.groups:
                 raise ValueError(f"{step.groups} groups do not divide {channels} and {step.channels} channels")
-            shape = step.channels, math.prod(step.rulebook.window.kernel), channels // step.groups
-            if step.weight.shape != shape:
-                raise ValueError(f"the weight must have the shape {list(shape)}, not {quoted(list(step.weight.shape))}")
+            _check_weight(step, channels // step.groups)
+            return _reached(step.rulebook, step.inverse, x), (step.channels,)
+        case graph.Int8Convolution():
+            _check_weight(step, channels)
+            _check_vectors(step, step.channels)
+            if reason := why_not_int8(step.weight.shape):
+                raise ValueError(f"it cannot be int8: {reason}")
             return _reached(step.rulebook, step.inverse, x), (step.channels,)
         case graph.Pool():
             return _reached(step.rulebook, False, x), (channels,)
@@ -161,7 +181,13 @@ def _result_of(step: graph.Step, inputs: list[Node]) -> tuple[SiteSet | None, tu
     return sites, (channels,)
 
 
+def _check_weight(step: graph.Convolution | graph.Int8Convolution, in_channels: int) -> None:
+    shape = step.channels, math.prod(step.rulebook.window.kernel), in_channels
+    if step.weight.shape != shape:
+        raise ValueError(f"the weight must have the shape {list(shape)}, not {quoted(list(step.weight.shape))}")
+
+
 def _check_vectors(step: Any, channels: int) -> None:
     for name, vector in vars(step).items():
-        if isinstance(vector, torch.Tensor) and vector.shape != (channels,):
+        if name != "weight" and isinstance(vector, torch.Tensor) and vector.shape != (channels,):
             raise ValueError(f"the {name} must have the shape [{channels}], not {quoted(list(vector.shape))}")

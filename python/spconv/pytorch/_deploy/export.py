@@ -16,7 +16,7 @@ from spconv.pytorch._deploy.graph import Graph
 from spconv.pytorch._deploy.load import is_onnx, read_graph
 from spconv.pytorch._deploy.lowering import Lowering
 from spconv.pytorch._deploy.padded import PaddedModel
-from spconv.pytorch._deploy.recording import Output
+from spconv.pytorch._deploy.recording import Output, Recording
 from spconv.pytorch._torch_compat import pytree
 from spconv.pytorch.core import SparseConvTensor
 
@@ -30,22 +30,25 @@ def _named(tree: Any, path: str = "") -> Iterator[tuple[str, Output]]:
             yield from _named(item, f"{path}.{key}" if path else str(key))
 
 
-def graph_of(padded: PaddedModel, example: Any) -> Graph:
-    """What the model does to its input, with nothing folded yet."""
-    lowering = Lowering()
-    recording = padded.checked(example, lowering)
+def lowered(recording: Recording) -> Graph:
+    """What the model did to its input, with nothing folded yet. The outputs are in order. It releases the recording."""
     try:
+        assert recording.lowering is not None
         named = list(_named(pytree.tree_unflatten(recording.outputs, recording.structure)))
         outputs = {name: (output.values, output.sites) for name, output in named}
         if not outputs or len(outputs) != sum(isinstance(leaf, Output) for leaf in recording.outputs):
             raise ValueError(
                 f"the model must return tensors whose names differ, but gave {[name for name, _ in named]}"
             )
-        graph = lowering.finish(outputs)
+        graph = recording.lowering.finish(outputs)
     finally:
         recording.release()
     graph.drop_unused()
     return graph
+
+
+def graph_of(padded: PaddedModel, example: Any) -> Graph:
+    return lowered(padded.checked(example, Lowering()))
 
 
 def _target(path: str | os.PathLike[str]) -> Path:

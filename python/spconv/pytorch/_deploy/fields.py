@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 _Choice = TypeVar("_Choice")
@@ -16,6 +17,10 @@ def quoted(text: object) -> str:
     """For a message. A name in a damaged file may have any length, and any characters."""
     shown = ascii(text)
     return shown if len(shown) <= 100 else f"{shown[:100]}..."
+
+
+def to_fp32(number: float) -> float:
+    return float(np.float32(number))
 
 
 class Field:
@@ -74,6 +79,9 @@ class Field:
         if type(self._value) not in (int, float) or not abs(self._value) <= MAX_FLOAT:
             raise ValueError(f"{self.path} must be a number within the range of fp32")
         return float(self._value)
+
+    def fp32(self) -> float:
+        return to_fp32(self.number())
 
     def _as(self, kind: type, words: str) -> Any:
         if type(self._value) is not kind:

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from spconv.pytorch._deploy.graph import Convolution, Epilogue, Graph
+from spconv.pytorch._deploy.graph import Convolution, Epilogue, Graph, Node
 from spconv.pytorch._layers.folding import may_follow
 
 
-def fold(graph: Graph) -> None:
-    """Lets each epilogue take over the step before it, where nothing else reads that step's result."""
+def fold(graph: Graph) -> dict[Node, Node]:
+    """Lets each epilogue take over the step before it, where nothing else reads that step's result.
+
+    Returns:
+        For each node that has done so, the node that first had the step.
+    """
+    origins: dict[Node, Node] = {}
     graph.drop_unused()
     uses = Counter([*graph.outputs.values(), *(read for node in graph.nodes for read in node.reads())])
     for node in graph.nodes:
@@ -24,5 +29,7 @@ def fold(graph: Graph) -> None:
                 joined = replace(earlier, residual=residual[0]) if residual else replace(earlier, **added)
                 node.step = replace(source.step, epilogue=joined) if isinstance(source.step, Convolution) else joined
                 node.inputs, node.place = source.inputs, source.place
+                origins[node] = origins.get(source, source)
                 break
     graph.drop_unused()
+    return origins

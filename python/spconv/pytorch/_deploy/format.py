@@ -12,6 +12,7 @@ from torch import Tensor
 
 from spconv.pytorch._deploy.fields import MAX_FLOAT
 from spconv.pytorch._deploy.graph import Node, Permute
+from spconv.pytorch._ops.int8 import LEAST_SCALE, MOST_SCALE
 from spconv.pytorch._sparse.checks import MAX_ROWS
 from spconv.pytorch._sparse.window import REGULAR, SUBMANIFOLD, TRANSPOSED
 
@@ -43,6 +44,8 @@ def check_limits(node: Node) -> None:
         require("a capacity", node.sites.rows, 1, MAX_ROWS)
         require("the batch size", node.sites.batch_size, 1, MAX_BATCH_SIZE)
         require("a number of channels", node.shape[1], 1, MAX_CHANNELS)
+    if node.scale is not None:
+        require("a scale", node.scale, LEAST_SCALE, MOST_SCALE)
     step: Any = node.step
     if isinstance(step, Permute):
         require("the number of axes that are permuted", len(step.view), 0, MAX_PERMUTED_AXES)

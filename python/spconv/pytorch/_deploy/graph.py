@@ -57,6 +57,15 @@ class Epilogue:
         }
         return [part for part, value in present.items() if value is not None]
 
+    def affine(self, channels: int) -> tuple[Tensor, Tensor]:
+        """The bias and the norm as one factor and one addend for each channel, in fp64 on the CPU."""
+
+        def given(vector: Tensor | None, absent: float) -> Tensor:
+            return torch.full([channels], absent, dtype=torch.float64) if vector is None else vector.cpu().double()
+
+        factor = given(self.scale, 1) / (given(self.variance, 1) + (self.epsilon or 0)).sqrt()
+        return factor, (given(self.bias, 0) - given(self.mean, 0)) * factor + given(self.shift, 0)
+
 
 @dataclass(eq=False)
 class Convolution:
@@ -158,6 +167,33 @@ class Permute:
     shape: list[int]
 
 
+@dataclass(eq=False)
+class Quantize:
+    op: ClassVar[str] = "quantize"
+
+    scale: float
+
+
+@dataclass(eq=False)
+class Dequantize:
+    op: ClassVar[str] = "dequantize"
+
+
+@dataclass(eq=False)
+class Int8Convolution:
+    op: ClassVar[str] = "int8_convolution"
+
+    rulebook: Route
+    channels: int
+    weight: Tensor  # int8 [channels, taps, input channels]
+    weight_scale: Tensor
+    inverse: bool = False
+    bias: Tensor | None = None
+    residual: Node | None = None
+    relu: bool = False
+    output_scale: float | None = None  # None if the result is not int8
+
+
 DenseStep = Dense | GlobalPool | Permute
 """Those whose result is dense. Their `shape` may be any with as many elements."""
 
@@ -175,7 +211,15 @@ Step = (
     | LayerNorm
     | SumChannels
     | DenseStep
+    | Quantize
+    | Dequantize
+    | Int8Convolution
 )
+
+
+def place_of(module: str) -> str:
+    """For a node that the module with this name made. The model itself has the empty name."""
+    return f"in module {module}, " if module else ""
 
 
 @dataclass(eq=False)
@@ -188,21 +232,41 @@ class Node:
     dtype: torch.dtype
     shape: tuple[int, ...]
     place: str = ""  # begins an error about it
+    scale: float | None = field(init=False, default=None)  # if it is int8
+
+    def __post_init__(self) -> None:
+        match self.step:
+            case Quantize(scale=scale) | Int8Convolution(output_scale=scale):
+                self.scale = scale
+            case Concatenate():
+                self.scale = self.inputs[0].scale
+        if self.scale is not None:
+            self.dtype = torch.int8
 
     @property
     def epilogue(self) -> Epilogue | None:
         step = self.step
         return step.epilogue if isinstance(step, Convolution) else step if isinstance(step, Epilogue) else None
 
+    @property
+    def residual(self) -> Node | None:
+        return getattr(self.epilogue or self.step, "residual", None)
+
     def reads(self) -> list[Node]:
-        residual = None if self.epilogue is None else self.epilogue.residual
-        return self.inputs if residual is None else [*self.inputs, residual]
+        return self.inputs if self.residual is None else [*self.inputs, self.residual]
 
 
 @dataclass
 class Graph:
     nodes: list[Node]  # in the order of running, from the input on
     outputs: dict[str, Node]
+
+    def readers(self) -> dict[Node, list[Node]]:
+        readers: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for value in node.reads():
+                readers[value].append(node)
+        return readers
 
     def drop_unused(self) -> None:
         needed = {self.nodes[0], *self.outputs.values()}

@@ -10,9 +10,13 @@ from torch import Tensor, nn
 
 from spconv.pytorch import conv, pool
 from spconv.pytorch._deploy import graph
+from spconv.pytorch._deploy.assembly import sites_of
 from spconv.pytorch._deploy.graph import Node
+from spconv.pytorch._layers import int8
+from spconv.pytorch._layers.folding import calls_may_be_skipped, epilogue_at, takes_epilogue
 from spconv.pytorch._sparse.window import TRANSPOSED, Window
 from spconv.pytorch._toolbox import levels, unpool
+from spconv.pytorch._torch_compat import is_plain
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import SparseModule, SparseSequential, ToDense
 
@@ -36,12 +40,20 @@ class Bias(nn.Module):
 
 
 class Residual(SparseModule):
-    def __init__(self, branch: nn.Module, relu: bool) -> None:
+    def __init__(self, branch: SparseSequential, relu: bool) -> None:
         super().__init__()
         self.branch, self.relu = branch, relu
 
-    def forward(self, x: SparseConvTensor, residual: SparseConvTensor) -> SparseConvTensor:
-        y: SparseConvTensor = self.branch(x)
+    def forward(self, x: SparseConvTensor, residual: SparseConvTensor) -> Any:
+        """One kernel where the C++ runtime has one, so that both round alike."""
+        modules: list[Any] = [*self.branch, None]
+        first = modules[0]
+        is_plain_call = first is not None and is_plain(first) and is_plain(self.branch) and calls_may_be_skipped()
+        if is_plain_call and takes_epilogue(first):
+            norm, relu, end = epilogue_at(modules, 1, is_plain)
+            if not relu and modules[end] is None:
+                return first._forward(x, None, norm, self.relu, residual.features)
+        y = self.branch(x)
         features = y.features + residual.features
         return y.replace_feature(torch.relu(features) if self.relu else features)
 
@@ -138,6 +150,15 @@ def _unpool(step: graph.Unpool, key: str | None) -> nn.Module:
     return MaxUnpool(_pool(graph.Pool("max_pool", step.rulebook), key), layer) if is_max else layer
 
 
+def keeps_axes(node: Node) -> bool:
+    """True for the result of dense() in its own shape."""
+    if not isinstance(node.step, graph.Dense):
+        return False
+    sites, channels = sites_of(node.inputs[0]), node.inputs[0].shape[1]
+    axes = [*sites.shape, channels] if node.step.channels_last else [channels, *sites.shape]
+    return node.shape == (sites.batch_size, *axes)
+
+
 class Layers:
     """Steps that share a tensor share what is made of it, so a small file cannot ask for much memory."""
 
@@ -158,9 +179,10 @@ class Layers:
             case graph.Unpool():
                 return _unpool(step, key)
             case graph.Concatenate():
-                return Concatenate()
+                return Concatenate() if node.scale is None else int8.Int8Concatenate()
             case graph.Dense():
-                return SparseSequential(ChannelsLast() if step.channels_last else ToDense(), Reshape(step.shape))
+                reshape = [] if keeps_axes(node) else [Reshape(step.shape)]
+                return SparseSequential(ChannelsLast() if step.channels_last else ToDense(), *reshape)
             case graph.GlobalPool():
                 return SparseSequential(_GLOBAL_POOLS[step.reduce](), Reshape(step.shape))
             case graph.Permute():
@@ -178,15 +200,26 @@ class Layers:
                 return SparseSequential(norm)
             case graph.SumChannels():
                 return SparseSequential(SumChannels(step.channels))
+            case graph.Quantize():
+                return int8.Quantize(step.scale)
+            case graph.Dequantize():
+                return int8.Dequantize(node.inputs[0].scale, self._dtype)
+            case graph.Int8Convolution():
+                weight = self._once(id(step.weight), lambda: int8.PackedWeight(step.weight))
+                return int8.Int8Conv(self._settings(node, step, key), weight, step.weight_scale, step.bias)
         raise AssertionError(step)
 
-    def _once(self, key: Hashable, make: Callable[[], Tensor]) -> Any:
+    def _settings(self, node: Node, step: graph.Int8Convolution, key: str | None) -> int8.Settings:
+        scales = node.inputs[0].scale, None if step.residual is None else step.residual.scale, step.output_scale
+        return int8.Settings(step.rulebook.window, step.inverse, key, step.relu, scales, self._dtype)
+
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
 
     def _parameter(self, tensor: Tensor, dtype: torch.dtype) -> Any:
-        return self._once((id(tensor), dtype), lambda: nn.Parameter(tensor.to(dtype)))
+        return self._once((id(tensor), dtype), lambda: nn.Parameter(tensor.to(dtype).contiguous()))
 
     def _convolution(self, step: graph.Convolution, key: str | None) -> nn.Module:
         window, weight = step.rulebook.window, step.weight
@@ -227,7 +260,7 @@ class Layers:
 
         def given(vector: Tensor | None, absent: float) -> Any:
             if vector is not None:
-                return vector
+                return vector.float()
             return self._once((absent, channels), lambda: torch.full([channels], absent, dtype=torch.float32))
 
         variance, epsilon = given(e.variance, 1.0), e.epsilon or 0.0

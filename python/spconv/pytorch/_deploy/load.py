@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from spconv.pytorch._deploy import graph, onnx_reader, reader
-from spconv.pytorch._deploy.assembly import at, sites_of
-from spconv.pytorch._deploy.graph import Graph, Node
+from spconv.pytorch._deploy.assembly import at
+from spconv.pytorch._deploy.graph import Graph
+from spconv.pytorch._deploy.layered import Layered, creators_of
 from spconv.pytorch._deploy.layers import Layers
 from spconv.pytorch._deploy.padding import INPUT, POINTS
 from spconv.pytorch._layers.windowed import WindowedLayer
-from spconv.pytorch._sparse.sites import Route
 from spconv.pytorch._toolbox.levels import JoinLevels
-from spconv.pytorch.core import SparseConvTensor, _check_features
-from spconv.pytorch.modules import SparseModule
+from spconv.pytorch.core import SparseConvTensor
 
 _MAX_DEPTH = 32  # of a result
 
 
-class Loaded(SparseModule):
+class Loaded(Layered):
     """What `load` returns: call it as the model.
 
     Attributes:
@@ -34,79 +32,23 @@ class Loaded(SparseModule):
     """
 
     def __init__(self, network: Graph) -> None:
-        super().__init__()
         first, *nodes = network.nodes
         assert isinstance(first.step, graph.Input)
-        sites, voxelizer = sites_of(first), first.step.voxelizer
-        self.voxelize = None if voxelizer is None else voxelizer.to(first.dtype)
-        self._input = sites.shape, sites.batch_size, first.shape[1]
+        super().__init__(network, Layers(first.dtype))
+        self._names = list(network.outputs)
 
-        undone = _undone(nodes)
-        positions = {node: position for position, node in enumerate(network.nodes)}
-        keys = {node: f"step{positions[maker] - 1}" for undoer, maker in undone.items() for node in (undoer, maker)}
-        layers = Layers(first.dtype)
-        self.steps = nn.ModuleList(layers.of(node, keys.get(node)) for node in nodes)
-        self._reads = [[positions[x] for x in node.reads()] for node in nodes]
-        self._undoes = [keys[node] if node in undone else None for node in nodes]
-        self._outputs = {name: positions[node] for name, node in network.outputs.items()}
+        points = {} if first.step.points is None else {POINTS: len(first.step.points)}
+        self.capacities = {INPUT: first.shape[0], **points}
+        creators = set(creators_of(nodes).values())
+        for step, node in enumerate(nodes):
+            if node in creators:
+                modules = self.steps[step].named_modules(prefix=f"steps.{step}")
+                name = next(name for name, module in modules if isinstance(module, (WindowedLayer, JoinLevels)))
+                self.capacities[name] = node.shape[0]
 
-        self.capacities = {INPUT: sites.rows} | ({} if first.step.points is None else {POINTS: len(first.step.points)})
-        for node in _creators(nodes).values():
-            step = positions[node] - 1
-            modules = self.steps[step].named_modules(prefix=f"steps.{step}")
-            name = next(name for name, module in modules if isinstance(module, (WindowedLayer, JoinLevels)))
-            self.capacities[name] = node.shape[0]
-
-    def forward(self, input: Any) -> Any:
-        x = input if self.voxelize is None else self.voxelize(input)
-        _check_features("this network", x)
-        if (given := (x.spatial_shape, x.batch_size, x.features.shape[1])) != self._input:
-            raise ValueError(f"the network takes (spatial_shape, batch_size, channels) {self._input}, not {given}")
-
-        values: list[Any] = [_with_entries(x, {})]
-        entries: dict[str, Any] = {}
-        uses = Counter([*self._outputs.values(), *(value for reads in self._reads for value in reads)])
-        for step, reads, key in zip(self.steps, self._reads, self._undoes, strict=True):
-            first, *others = (values[value] for value in reads)
-            y = step(first if key is None else _with_entries(first, {key: entries[key]}), *others)
-            # A file says which rulebook a step takes, so keys do not travel with the values.
-            if isinstance(y, SparseConvTensor) and y.indice_dict:
-                entries.update(y.indice_dict)
-                y = _with_entries(y, {})
-            values.append(y)
-            for value in reads:
-                uses[value] -= 1
-                if uses[value] == 0:
-                    values[value] = None
-        results = {name: values[value] for name, value in self._outputs.items()}
-        return results["output"] if list(results) == ["output"] else _nested(results, _MAX_DEPTH)
-
-
-def _with_entries(x: SparseConvTensor, entries: dict[str, Any]) -> SparseConvTensor:
-    x = x.shadow_copy()
-    x.indice_dict = entries
-    return x
-
-
-def _creators(nodes: list[Node]) -> dict[Route | graph.Join, Node]:
-    """For each rulebook that creates sites, the first step that takes it."""
-    creators: dict[Route | graph.Join, Node] = {}
-    for node in nodes:
-        route = getattr(node.step, "rulebook", None)
-        if isinstance(route, graph.Join) or (route is not None and not route.window.is_submanifold):
-            creators.setdefault(route, node)
-    return creators
-
-
-def _undone(nodes: list[Node]) -> dict[Node, Node]:
-    """For each step that goes back along a rulebook, the step whose key it needs."""
-    creators = _creators(nodes)
-    undone = {}
-    for node in nodes:
-        match node.step:
-            case graph.Convolution(inverse=True) | graph.Unpool(op="average_unpool"):
-                undone[node] = creators[node.step.rulebook]
-    return undone
+    def _result(self, x: SparseConvTensor, outputs: list[Any]) -> Any:
+        results = dict(zip(self._names, outputs, strict=True))
+        return results["output"] if self._names == ["output"] else _nested(results, _MAX_DEPTH)
 
 
 def _nested(named: dict[str, Tensor | SparseConvTensor], depth: int) -> Any:
@@ -142,7 +84,7 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Lo
     sparse tensor. Its `capacities` are the file's, in the form that `capture` and `export` take.
 
     A file whose name ends in `.onnx` is read as NVIDIA's dialect for sparse networks. The module then takes an fp16
-    `SparseConvTensor` of one sample, and returns its one output or a list. int8 ranges are left out, with a warning.
+    `SparseConvTensor` of one sample, and returns its one output or a list. Its int8 layers stay int8.
 
     Raises:
         ValueError: if the file is damaged, or of a later version.

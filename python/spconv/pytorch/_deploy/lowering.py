@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from spconv._native import _C
 from spconv.pytorch._deploy import graph
 from spconv.pytorch._deploy.aten import Call, storage_of, tensors_in
 from spconv.pytorch._deploy.graph import Graph, Node, Step
-from spconv.pytorch._ops import operations
+from spconv.pytorch._ops import int8, operations
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import one_tap
 from spconv.pytorch._toolbox.samples import PoolSamples
@@ -40,6 +41,13 @@ def _permutation(x: Tensor, order: list[int], shape: Iterable[int]) -> graph.Per
     if own == order:
         return None
     return graph.Permute([x.shape[axis] for axis in own], [own.index(axis) for axis in order], list(shape))
+
+
+def _scaled(x: Node, scale: float | None) -> Node:
+    """In a graph only the step that makes a value has its scale."""
+    if x.scale != scale:
+        raise _Unknown(f"reading features of the scale {x.scale} with the scale {scale}")
+    return x
 
 
 class Lowering:
@@ -204,7 +212,24 @@ class Lowering:
                 return graph.Unpool("average_unpool", operation.route), [x]
             case PoolSamples():
                 return graph.GlobalPool(operation.reduce, list(result.shape)), [x]
+            case int8.Quantize():
+                return graph.Quantize(operation.scale), [x]
+            case int8.Dequantize():
+                return graph.Dequantize(), [_scaled(x, operation.scale)]
+            case int8.Int8Concatenate():
+                others = (_scaled(self._sparse(part, name, x.sites), x.scale) for part in operation.others)
+                return graph.Concatenate(), [x, *others]
+            case int8.Int8Convolve():
+                return self._int8_product(operation), [_scaled(x, operation.input_scale)]
         raise _Unknown(name)
+
+    def _int8_product(self, o: int8.Int8Convolve) -> graph.Int8Convolution:
+        weight, scale, bias = _C.int8_unpack(o.packed), self._constant(o.weight_scale), self._constant(o.bias)
+        residual = None if o.residual is None else self._sparse(o.residual, "a residual", o.target)
+        residual = residual and _scaled(residual, o.residual_scale)
+        return graph.Int8Convolution(
+            o.route, len(weight), weight, scale, o.inverse, bias, residual, o.relu, o.output_scale
+        )
 
     def _call(self, call: Call, result: Tensor, place: Callable[[], str]) -> _Lowered:
         operator, name, arguments = call.operator, call.name, call.arguments

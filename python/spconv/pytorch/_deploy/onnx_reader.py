@@ -13,11 +13,13 @@ from torch import Tensor
 
 from spconv.pytorch._deploy import graph
 from spconv.pytorch._deploy.assembly import Assembly, StoredSites, at, sites_of, stored_route
-from spconv.pytorch._deploy.fields import quoted
+from spconv.pytorch._deploy.fields import quoted, to_fp32
 from spconv.pytorch._deploy.folding import fold
 from spconv.pytorch._deploy.format import MAX_AXES, MAX_ENTRIES, require
 from spconv.pytorch._deploy.graph import Graph, Node
 from spconv.pytorch._deploy.padding import INPUT
+from spconv.pytorch._deploy.quantizing import Scales, may_stay_int8, quantize
+from spconv.pytorch._ops.int8 import LARGEST, LEAST_SCALE, MOST_SCALE, why_not_int8
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Window, describe, one_tap, window_of
 
@@ -67,13 +69,20 @@ class _Operator:
     def bound(self) -> int:
         return self.integer("output_bound") if "output_bound" in self._attributes else _DEFAULT_BOUND
 
-    def has_int8(self) -> bool:
-        precisions = self.text("precision"), self.text("output_precision")
-        return "int8" in precisions or any(self._has_range(name) for name in self._attributes)
+    def scale(self, name: str) -> float | None:
+        """From a range. None if that is absent."""
+        if (limit := self._get(name, "FLOAT").f) == 0:
+            return None
+        if not LEAST_SCALE <= limit / LARGEST <= MOST_SCALE:
+            raise ValueError(f"{name} is {limit}, but must be positive, finite and not tiny")
+        return to_fp32(limit / LARGEST)
 
-    def _has_range(self, name: str | bytes) -> bool:
-        attribute = self._attributes[name]
-        return "dynamic_range" in str(name) and bool(attribute.f or any(attribute.floats))
+    def scales(self, name: str, count: int) -> Tensor | None:
+        if not (limits := self._get(name, "FLOATS").floats):
+            return None
+        if len(limits) != count or not all(0 <= limit < math.inf for limit in limits):
+            raise ValueError(f"{name} must have a value for each of {count} channels, finite and not negative")
+        return torch.tensor([limit / LARGEST for limit in limits], dtype=torch.float32, device="cpu")
 
 
 def read(path: Path) -> Graph:
@@ -90,23 +99,17 @@ def read(path: Path) -> Graph:
     require("the number of outputs", len(proto.output), 0, MAX_ENTRIES)
     operators = [_Operator(position, node) for position, node in enumerate(proto.node)]
     reader = _Reader(proto, operators)
-    quantized = []
     for operator in operators:
         with at(operator):
             reader.add(operator)
-            quantized += [operator.name] if operator.has_int8() else []
     outputs = [reader.value(output.name) for output in proto.output]
     if not outputs:
         raise ValueError("the network has no output")
-    if quantized:
-        warnings.warn(
-            f"{path}: spconv has no int8, so the network will be fp16, without the int8 precision and ranges of "
-            f"{', '.join(map(quoted, quantized))}",
-            stacklevel=4,
-        )
+    if reader.left:
+        warnings.warn(f"{path}: these int8 nodes will be fp16: {'; '.join(reader.left)}", stacklevel=4)
     named = {"output": outputs[0]} if len(outputs) == 1 else {str(i): node for i, node in enumerate(outputs)}
     network = Graph(reader.assembly.nodes, named)
-    fold(network)
+    reader.quantize(network, fold(network))
     return network
 
 
@@ -117,6 +120,10 @@ class _Reader:
         self._routes: dict[tuple[SiteSet, Window], Route] = {}
         self._keyed: dict[str, Route] = {}
         self._names = {INPUT}
+        self._int8_layers: dict[Node, Scales] = {}
+        self._int8_values: set[Node] = set()
+        self._addend_scales: dict[Node, float] = {}
+        self.left: list[str] = []  # the int8 layers that cannot be so here, with reasons
 
         # The file has no grid or capacity for its input, but the first layer's attributes tell.
         first = next((each for each in operators if each.kind == "SparseConvolution"), None)
@@ -154,7 +161,20 @@ class _Reader:
             raise ValueError(f"it must have {counts[-1]} inputs and 1 output")
         if operator.outputs[0] in self._values:
             raise ValueError(f"the value {quoted(operator.outputs[0])} exists already")
-        self._values[operator.outputs[0]] = read(operator, self.value(operator.inputs[0]))
+        x = self.value(operator.inputs[0])
+        y = self._values[operator.outputs[0]] = read(operator, x)
+        if operator.text("output_precision") == "int8" or (operator.kind == "Relu" and x in self._int8_values):
+            self._int8_values.add(y)
+
+    def quantize(self, network: Graph, origins: dict[Node, Node]) -> None:
+        """After folding. The file gives no scale for an int8 result, which takes that of the nodes that read it."""
+        layers = {node: scales for node in network.nodes if (scales := self._int8_layers.get(origins.get(node, node)))}
+        readers, held = network.readers(), {}
+        for value in self._int8_values.intersection(may_stay_int8(network, layers)):
+            wanted = {layers[each].input for each in readers[value] if each.inputs[0] is value}
+            if len(wanted) <= 1 and (scale := min(wanted, default=self._addend_scales.get(value))):
+                held[value] = scale
+        quantize(network, layers, held)
 
     def _tensor(self, name: str, axes: int) -> Tensor:
         if (stored := self._initializers.get(name)) is None:
@@ -189,7 +209,19 @@ class _Reader:
         route = self._undone(operator) if inverse else self._route(operator, sites_of(x))
         epilogue = graph.Epilogue(bias, relu=activation == "ReLU")
         y = self.assembly.add(graph.Convolution(route, len(weight), 1, weight, inverse, epilogue=epilogue), [x])
+        if operator.text("precision") == "int8":
+            self._note_int8(operator, y, weight)
         return self.assembly.add(graph.Activation("sigmoid"), [y]) if activation == "Sigmoid" else y
+
+    def _note_int8(self, operator: _Operator, y: Node, weight: Tensor) -> None:
+        y.place = f"{operator}: "
+        scale, scales = operator.scale("input_dynamic_range"), operator.scales("weight_dynamic_ranges", len(weight))
+        if scale is None or scales is None:
+            self.left.append(f"{quoted(operator.name)}, as it lacks a range")
+        elif reason := why_not_int8(weight.shape):
+            self.left.append(f"{quoted(operator.name)}, as {reason}")
+        else:
+            self._int8_layers[y] = Scales(scale, scales)
 
     def _undone(self, operator: _Operator) -> Route:
         route = self._keyed.get(key := operator.text("rulebook"))
@@ -219,7 +251,11 @@ class _Reader:
         return route
 
     def _sum(self, operator: _Operator, x: Node) -> Node:
-        return self.assembly.add(graph.Epilogue(residual=self.value(operator.inputs[1])), [x])
+        terms = x, self.value(operator.inputs[1])
+        for position, term in enumerate(terms):
+            if scale := operator.scale(f"input{position}_dynamic_range"):
+                self._addend_scales[term] = max(scale, self._addend_scales.get(term, 0))
+        return self.assembly.add(graph.Epilogue(residual=terms[1]), [x])
 
     def _dense(self, operator: _Operator, x: Node) -> Node:
         if (layout := operator.text("output_layout")) in ("NCHW32", "NHWzC"):

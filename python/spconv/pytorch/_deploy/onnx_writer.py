@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from spconv.pytorch._deploy import graph
 from spconv.pytorch._deploy.assembly import sites_of
+from spconv.pytorch._deploy.fields import MAX_FLOAT
 from spconv.pytorch._deploy.format import MAX_ENTRIES, MAX_PERMUTED_AXES, check_limits, require
 from spconv.pytorch._deploy.graph import Graph, Node
 from spconv.pytorch._deploy.onnx_reader import import_onnx
+from spconv.pytorch._deploy.quantizing import folded_weights
+from spconv.pytorch._ops.int8 import LARGEST
 from spconv.pytorch._sparse.window import TRANSPOSED, Window, one_tap
 
 _MAX_WEIGHT_BYTES = 2**31 - 2**24  # which leaves room for the nodes
@@ -31,39 +33,64 @@ class _Value(NamedTuple):
     origin: str  # the rulebook that made its rows. The engine may order those of two equal layers differently.
 
 
-def _folded(node: Node, step: graph.Convolution) -> tuple[Tensor, Tensor]:
-    """The fp16 weight and bias, with the norm in them."""
+_Convolution = graph.Convolution | graph.Int8Convolution
 
-    def given(vector: Tensor | None, absent: float) -> Tensor:
-        return torch.full([step.channels], absent, dtype=torch.float64) if vector is None else vector.cpu().double()
 
-    e = step.epilogue
-    scale = given(e.scale, 1) / (given(e.variance, 1) + (e.epsilon or 0)).sqrt()
-    weight = (step.weight.cpu().double() * scale[:, None, None]).half()
-    bias = ((given(e.bias, 0) - given(e.mean, 0)) * scale + given(e.shift, 0)).half()
+def _folded(node: Node, step: _Convolution) -> tuple[Tensor, Tensor]:
+    """The fp16 weight and bias, with the norm in them. fp16 has the bits to give an int8 weight's integers back."""
+    if isinstance(step, graph.Convolution):
+        weight, bias = folded_weights(node)
+    else:
+        weight = step.weight.cpu() * step.weight_scale.cpu()[:, None, None]
+        bias = weight.new_zeros(step.channels) if step.bias is None else step.bias.cpu()
+    weight, bias = weight.half(), bias.half()
     if not (weight.isfinite().all() and bias.isfinite().all()):
         raise ValueError(f"{node.place}a weight or a bias, with its norm folded in, is not finite in fp16")
     return weight.view(step.channels, *step.rulebook.window.kernel, -1), bias
 
 
+def _precision(is_int8: object) -> str:
+    return "int8" if is_int8 else "fp16"
+
+
+def _adds_int8(node: Node) -> bool:
+    return bool(node.scale and node.residual and node.residual.scale)
+
+
+def _range(scale: float | None) -> float:
+    limit = LARGEST * (scale or 0.0)
+    require("an int8 range", limit, 0, MAX_FLOAT / 2)  # two may be added
+    return limit
+
+
 class _Writer:
-    def __init__(self, first: Node, axes: str) -> None:
+    def __init__(self, network: Graph, axes: str) -> None:
+        first, outputs = network.nodes[0], set(network.outputs.values())
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
         self.values = {first: _Value("0", first.shape, "input")}
         self._onnx, self._axes = import_onnx(), axes
+        self._int8 = {  # the values that only int8 layers read
+            node
+            for node, readers in network.readers().items()
+            if node.scale or (node not in outputs and all(isinstance(each.step, graph.Quantize) for each in readers))
+        }
         self._keys: dict[tuple[str, Window], str] = {}  # of submanifold rulebooks
         self._parents: dict[str, str] = {}  # the origin of each rulebook's input
 
     def add(self, node: Node) -> None:
         x = self.values[node.inputs[0]]
         match step := node.step:
-            case graph.Convolution():
-                x = self._after(node, step.epilogue, self._convolution(node, step, x), has_relu=True)
+            case graph.Convolution() | graph.Int8Convolution():
+                relu = step.epilogue.relu if isinstance(step, graph.Convolution) else step.relu
+                x = self._convolution(node, step, x, relu and node.residual is None)
+                x = self._after(node, x, relu and node.residual is not None)
+            case graph.Quantize():  # its readers state the range
+                pass
             case graph.Epilogue():
                 if any(isinstance(part, Tensor) for part in vars(step).values()):
                     raise _refusal(node.place, "a norm or a bias that cannot be folded into a convolution")
-                x = self._after(node, step, x, has_relu=False)
+                x = self._after(node, x, step.relu)
             case graph.Dense():
                 x = self._reshaped(self._dense(node, step, x), step.shape)
             case graph.Permute():
@@ -79,10 +106,10 @@ class _Writer:
         self.nodes.append(self._onnx.helper.make_node(kind, inputs, [number], name or f"{kind}_{number}", **attributes))
         return result._replace(name=number)
 
-    def _convolution(self, node: Node, step: graph.Convolution, x: _Value) -> _Value:
+    def _convolution(self, node: Node, step: _Convolution, x: _Value, relu: bool) -> _Value:
         window, name = step.rulebook.window, f"conv{len(self.initializers) // 2}"
-        if step.groups != 1 or window.kind == TRANSPOSED:
-            raise _refusal(node.place, "a convolution with groups" if step.groups != 1 else "a transposed convolution")
+        if (has_groups := getattr(step, "groups", 1) != 1) or window.kind == TRANSPOSED:
+            raise _refusal(node.place, "a convolution with groups" if has_groups else "a transposed convolution")
         padding = window.padding
         if step.inverse:
             key, origin = x.origin, self._parents[x.origin]
@@ -95,6 +122,10 @@ class _Writer:
             key = origin = name
             self._parents[key] = x.origin
 
+        ranges: dict[str, Any] = {}
+        if isinstance(step, graph.Int8Convolution):
+            ranges["input_dynamic_range"] = _range(node.inputs[0].scale)
+            ranges["weight_dynamic_ranges"] = [*map(_range, step.weight_scale.abs().tolist())]
         names = f"{name}.weight", f"{name}.bias"
         self.initializers += map(self._onnx.numpy_helper.from_array, (t.numpy() for t in _folded(node, step)), names)
         return self._emit(
@@ -115,25 +146,30 @@ class _Writer:
             subm=int(window.is_submanifold),
             inverse=int(step.inverse),
             rulebook=key,
-            activation="ReLU" if step.epilogue.relu and step.epilogue.residual is None else "None",
+            activation="ReLU" if relu else "None",
             output_bound=node.shape[0],
             input_spatial_shape=sites_of(node.inputs[0]).shape,
             output_spatial_shape=sites_of(node).shape,
             input_shape=x.shape,
             output_shape=node.shape,
-            precision="fp16",
-            output_precision="fp16",
+            precision=_precision(ranges),
+            output_precision=_precision(node in self._int8 if node.residual is None else _adds_int8(node)),
+            **ranges,
         )
 
-    def _after(self, node: Node, epilogue: graph.Epilogue, x: _Value, has_relu: bool) -> _Value:
-        """The residual, and the ReLU unless a convolution has applied it."""
-        if epilogue.residual is not None:
-            residual = self.values[epilogue.residual]
+    def _after(self, node: Node, x: _Value, relu: bool) -> _Value:
+        """The node's residual, and then the ReLU."""
+        if node.residual is not None:
+            residual = self.values[node.residual]
             if residual.origin != x.origin:
                 raise _refusal(node.place, "a sum of the results of two layers that each create their sites")
-            x = self._emit("Add", [x.name, residual.name], x, precision="fp16", output_precision="fp16")
-        is_applied = has_relu and epilogue.residual is None
-        return self._emit("Relu", [x.name], x) if epilogue.relu and not is_applied else x
+            attributes: dict[str, Any] = {"output_precision": _precision(node in self._int8)}
+            if node.residual.scale:
+                attributes["input1_dynamic_range"] = _range(node.residual.scale)
+            if _adds_int8(node):  # We never round the first term. Clamping it to this range changes no sum's integer.
+                attributes["input0_dynamic_range"] = _range(node.scale) + _range(node.residual.scale)
+            x = self._emit("Add", [x.name, residual.name], x, precision=_precision(_adds_int8(node)), **attributes)
+        return self._emit("Relu", [x.name], x) if relu else x
 
     def _dense(self, node: Node, step: graph.Dense, x: _Value) -> _Value:
         grid = sites_of(node.inputs[0]).shape
@@ -171,7 +207,7 @@ def serialize(network: Graph, axes: str) -> bytes:
         if isinstance(node.step, graph.Opaque):
             raise _refusal(node.place, node.step.what)
     check_limits(first)
-    writer = _Writer(first, axes)
+    writer = _Writer(network, axes)
     for node in network.nodes[1:]:
         check_limits(node)
         writer.add(node)

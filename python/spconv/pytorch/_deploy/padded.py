@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -135,6 +136,22 @@ class PaddedModel:
                         f"the input has the indice_key {key!r}, which the model would use, but only features and "
                         "indices go into a captured or exported model. Give it a tensor with an empty indice_dict"
                     )
+
+    def attribute_check(self) -> Callable[[SparseConvTensor], None]:
+        """After `checked`: the part of `admit` that compares attributes. It holds neither the model nor the example."""
+        form = Form(None)
+        form.frozen = self._form.frozen
+        return partial(self._seen.check, form)
+
+    def on_other_grid(self, shape: list[int], batch_size: int, lowering: Lowering) -> Recording:
+        """After `checked`: a run on an empty input. Points have no grid, so only the batch size counts for them."""
+        twin, form = self._twin({}), copy.copy(self._form)
+        if isinstance(self.inputs, Voxels):
+            twin.inputs = Voxels(self.inputs.features, shape, batch_size, _LEAST_ROWS)
+        else:
+            twin.inputs = Clouds(self.inputs.points, batch_size, _LEAST_ROWS)
+            form.kind = list if issubclass(form.kind, Tensor) else form.kind
+        return twin._finished(form, None, lowering)
 
     def capacity(self, name: str, parent: PaddedSites, window: Window) -> int:
         """Unless given: the example's rows here, scaled as `max_voxels` is to its voxels, with headroom."""

@@ -81,8 +81,9 @@ def _known_version(metadata: Field) -> int:
 def _stored(file: Any, name: str) -> Tensor:
     """A copy, since the file is mapped and may yet be replaced."""
     entry = file.get_slice(name)
-    if entry.get_dtype() not in DTYPES or not 1 <= len(entry.get_shape()) <= 3 or 0 in entry.get_shape():
-        raise ValueError(f"tensor {quoted(name)} is {entry.get_dtype()} {quoted(entry.get_shape())}, as no weight is")
+    dtype, shape = entry.get_dtype(), entry.get_shape()
+    if dtype not in (*DTYPES, "I8") or not 1 <= len(shape) <= 3 or 0 in shape:
+        raise ValueError(f"tensor {quoted(name)} is {dtype} {quoted(shape)}, as no weight is")
     tensor: Tensor = file.get_tensor(name).clone()
     return tensor
 
@@ -106,6 +107,8 @@ class _Reader:
         outputs = {field["name"].text(): self._value(field["value"]) for field in listed}
         if not outputs or len(outputs) != len(listed):
             raise ValueError("the network must have outputs, whose names differ")
+        if int8 := [name for name, node in outputs.items() if node.scale is not None]:
+            raise ValueError(f"the network's output {quoted(int8[0])} is int8, which an output cannot be")
         self.graph = Graph(self._assembly.nodes, outputs)
 
     def _require_version_2(self, field: Field, what: str) -> None:
@@ -197,6 +200,9 @@ class _Reader:
             "layer_norm": self._layer_norm,
             "sum_channels": lambda f: graph.SumChannels(f["channels"].integer(1, MAX_CHANNELS)),
             "permute": lambda f: graph.Permute(*(f[key].integers(MAX_AXES) for key in ("view", "axes", "shape"))),
+            "quantize": lambda f: graph.Quantize(f["scale"].fp32()),
+            "dequantize": lambda _: graph.Dequantize(),
+            "int8_convolution": self._int8_convolution,
         }
         reader = field["op"].choice(readers)
         if (op := field["op"].text()) not in VERSION_1_STEPS:
@@ -214,13 +220,28 @@ class _Reader:
             self._epilogue(field),
         )
 
+    def _int8_convolution(self, field: Field) -> graph.Int8Convolution:
+        return graph.Int8Convolution(
+            self._rulebook(field, Route),
+            field["channels"].integer(1, MAX_CHANNELS),
+            self._tensor(field["weight"], torch.int8),
+            self._tensor(field["weight_scale"], torch.float32),
+            field.flag("inverse"),
+            self._vector(field, "bias"),
+            self._residual(field),
+            field.flag("relu"),
+            field["output_scale"].fp32() if "output_scale" in field else None,
+        )
+
+    def _residual(self, field: Field) -> Node | None:
+        return self._value(field["residual"]) if "residual" in field else None
+
     def _epilogue(self, field: Field) -> graph.Epilogue:
         bias, mean, variance, scale, shift = (
             self._vector(field, key) for key in ("bias", "mean", "variance", "scale", "shift")
         )
         epsilon = None if variance is None else field["epsilon"].number()
-        residual = self._value(field["residual"]) if "residual" in field else None
-        return graph.Epilogue(bias, mean, variance, scale, shift, epsilon, residual, field.flag("relu"))
+        return graph.Epilogue(bias, mean, variance, scale, shift, epsilon, self._residual(field), field.flag("relu"))
 
     def _pool(self, op: str, field: Field) -> graph.Pool:
         return graph.Pool(op, self._rulebook(field, Route), field.flag("floor_at_zero"))

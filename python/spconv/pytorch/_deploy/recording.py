@@ -104,7 +104,7 @@ class Recording(Backend):
             if frame.f_code.co_name in ("forward", "_run") and (
                 name := self._names.get(id(frame.f_locals.get("self")))
             ):
-                return f"in module {name}, "
+                return graph.place_of(name)
             frame = frame.f_back
         return ""
 
@@ -125,12 +125,12 @@ class Recording(Backend):
         if own is not None and epilogue.use_batch_statistics:
             raise self.refusal("a norm by batch statistics")
         self.check_spares_points(operation)
-        # Beside the features, only a residual may have rows.
+        # Beside the features, only their companions may have rows.
         others = [sites for tensor in tensors_in(operation) if (sites := sites_of(tensor)) is not None][
             own is not None :
         ]
-        residual = None if epilogue.residual is None else sites_of(epilogue.residual)
-        if _counter(own) != _counter(source) or [*map(_counter, others)] != ([_counter(target)] if residual else []):
+        expected = [_counter(target) for tensor in operation.companions() if sites_of(tensor) is not None]
+        if _counter(own) != _counter(source) or [*map(_counter, others)] != expected:
             raise self.refusal(f"{name} on features that were made for other sites")
 
         with without_dispatch_modes():

@@ -22,7 +22,7 @@ from spconv.pytorch._deploy.format import (
     require,
     stack_name,
 )
-from spconv.pytorch._deploy.graph import Epilogue, Graph, Indices, Input, Join, Node, Opaque
+from spconv.pytorch._deploy.graph import Epilogue, Graph, Indices, Input, Int8Convolution, Join, Node, Opaque
 from spconv.pytorch._deploy.padding import POINTS
 from spconv.pytorch._sparse.checks import MAX_ROWS
 from spconv.pytorch._sparse.sites import Route
@@ -44,7 +44,7 @@ def check(graph: Graph) -> None:
                 "unpooling, JoinLevels, batch and layer norm, the usual activations, addition, concatenation and sums "
                 "of channels, and a final dense() that may be permuted: docs/cpp.md has the list"
             )
-        if node.dtype is not dtype and not isinstance(step, Indices):
+        if node.dtype is not dtype and node.scale is None and not isinstance(step, Indices):
             raise TypeError(
                 f"a step turns {dtype} features into {node.dtype}, but an exported network has one dtype. Convert the "
                 "whole model, as half() does, and leave autocast off"
@@ -121,7 +121,8 @@ def describe(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
     def reference(node: Node, key: str, value: Any) -> Any:
         if isinstance(value, Tensor):
             name = f"{positions[node]}.{key}"
-            tensors[name] = value.to("cpu", node.dtype if key == "weight" else torch.float32, copy=True).contiguous()
+            weights = torch.int8 if isinstance(node.step, Int8Convolution) else node.dtype
+            tensors[name] = value.to("cpu", weights if key == "weight" else torch.float32, copy=True).contiguous()
             return name
         if isinstance(value, (Route, Join)):
             if (rulebook := _describe_rulebook(value)) not in rulebooks:

@@ -67,6 +67,10 @@ class Operation:
         """The sites that the result has a row for, or None if it is dense."""
         return None
 
+    def companions(self) -> list[Tensor]:
+        """The other arguments that may have a row for each of the result's."""
+        return []
+
     def eager(self) -> Tensor:
         raise NotImplementedError
 
@@ -103,6 +107,9 @@ class Convolve(Operation):
     @property
     def target(self) -> SiteSet:
         return self.route.input if self.inverse else self.route.output
+
+    def companions(self) -> list[Tensor]:
+        return [] if self.epilogue is None or self.epilogue.residual is None else [self.epilogue.residual]
 
     def eager(self) -> Tensor:
         return _C.conv(self) if self.epilogue is None else _C.conv_norm(self)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from spconv._native import _C
 from spconv.pytorch._ops.backend import EAGER, Backend, thread
+from spconv.pytorch._ops.int8 import Int8Convolve
 from spconv.pytorch._ops.operations import Convolve, Densify, Operation
 from spconv.pytorch._profile.report import Report, Row
 from spconv.pytorch._sparse.sites import SiteSet
@@ -79,6 +80,10 @@ class Timing(Backend):
         if self._layer is not None:
             if isinstance(operation, Convolve):  # its kernel is asked for once the clock has stopped
                 self._convolutions.append(operation)
+            elif isinstance(operation, Int8Convolve):
+                self._layer.row.kernels |= {"int8"}
+                operations = 2 * len(operation.weight_scale) * operation.features.shape[1]
+                self._uncounted.setdefault(operation.route.rulebook, []).append((self._layer.row, operations))
             elif isinstance(operation, Densify):
                 self._layer.column = "dense_ms"
         return operation.eager()
