@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -54,10 +55,9 @@ void widen_line(const T* __restrict source, int count, Wide<T>* __restrict targe
 // For each tap a matrix [in_channels, width], of values that T holds.
 template <class T, class Stored>
 Scratch<Wide<T>> pack_matrices(const Context& context, const Simd<Wide<T>>& simd, const Weight& weight, int width) {
-  constexpr int kRun = 64;
+  constexpr int kRun = 16;
   const int in = weight.in_channels, out = weight.out_channels;
-  const int64_t in_step = weight.transposed ? int64_t{weight.taps} * out : 1;
-  const int64_t out_step = weight.transposed ? 1 : int64_t{weight.taps} * in;
+  const int64_t pitch = int64_t{weight.taps} * (weight.transposed ? out : in);
   const int64_t size = int64_t{in} * width;
   Scratch<Wide<T>> matrices(context, weight.taps * size);
   context.parallel_for(weight.taps, ceil_div(int64_t{1} << 15, size), [&](int64_t begin, int64_t end) {
@@ -68,21 +68,25 @@ Scratch<Wide<T>> pack_matrices(const Context& context, const Simd<Wide<T>>& simd
         const int columns = std::min(simd.panel, width - first), given = std::min(columns, out - first);
         Wide<T>* const panel = matrices.data() + tap * size + simd.place(in, width, 0, first);
         if (given < columns) std::fill_n(panel, in * columns, 0);
-        const auto copy = [&](int k, int column) {
-          panel[k * columns + column] = widen(T(widen(source[k * in_step + (first + column) * out_step])));
-        };
-        // Either way the source is read in runs.
-        for (int top = 0; top < in; top += kRun) {
-          const int bottom = std::min(top + kRun, in);
-          if (weight.transposed) {
-            for (int k = top; k < bottom; ++k) {
-              for (int column = 0; column < given; ++column) copy(k, column);
-            }
-          } else {
-            for (int column = 0; column < given; ++column) {
-              for (int k = top; k < bottom; ++k) copy(k, column);
-            }
+        const auto value = [&](int64_t at) { return widen(T(widen(source[at]))); };
+        if (weight.transposed) {
+          for (int k = 0; k < in; ++k) {
+            for (int i = 0; i < given; ++i) panel[k * columns + i] = value(k * pitch + first + i);
           }
+          continue;
+        }
+        // A few columns are read side by side, so that their cache misses overlap and whole vectors are stored.
+        int left = 0;
+        for (; left + kRun <= given; left += kRun) {
+          for (int k = 0; k < in; ++k) {
+            Wide<T> run[kRun];
+#pragma GCC unroll 16
+            for (int i = 0; i < kRun; ++i) run[i] = value(k + (first + left + i) * pitch);
+            std::memcpy(panel + k * columns + left, run, sizeof(run));
+          }
+        }
+        for (; left < given; ++left) {
+          for (int k = 0; k < in; ++k) panel[k * columns + left] = value(k + (first + left) * pitch);
         }
       }
     }
@@ -158,6 +162,10 @@ void convolve(const Context& context, const Product& product) {
     scales[channel] = affine.scale;
     shifts[channel] = affine.shift;
   }
+  // Where y has the form of the sums, they are made in it.
+  const bool in_place = std::is_same_v<T, W> && width == out && epilogue.residual != product.y;
+  const bool is_plain = epilogue.residual == nullptr && !epilogue.relu && scales == std::vector<W>(out, 1) &&
+                        shifts == std::vector<W>(out, 0);
   const auto finish = [&](int64_t row, W* sums) {
     for (int i = 0; i < out; ++i) sums[i] = sums[i] * scales[i] + shifts[i];
     if (epilogue.residual != nullptr) {
@@ -173,24 +181,26 @@ void convolve(const Context& context, const Product& product) {
   const int64_t matrix_size = int64_t{in} * width;
   const std::vector<int64_t> edges = block_edges(rows, block);
   share_out(context, static_cast<int64_t>(edges.size()) - 1, [&] {
-    return [&, sums = Scratch<W>(int64_t{block} * width), now = TapLines<W>(block), next = TapLines<W>(block),
-            upcoming = Upcoming()](int64_t piece) mutable {
+    return [&, scratch = Scratch<W>(in_place ? 0 : int64_t{block} * width), now = TapLines<W>(block),
+            next = TapLines<W>(block), upcoming = Upcoming()](int64_t piece) mutable {
       const int64_t first = edges[piece];
       const auto size = static_cast<int>(edges[piece + 1] - first);
-      std::fill_n(sums.data(), int64_t{size} * width, W{});
-      next.find(entries + first, size, x, in, sums.data(), width);
+      W* const sums = in_place ? static_cast<W*>(product.y) + first * width : scratch.data();
+      std::fill_n(sums, int64_t{size} * width, W{});
+      next.find(entries + first, size, x, in, sums, width);
       for (int tap = 0; tap < table.taps(); ++tap) {
         std::swap(now, next);
         const W* matrix = matrices.data() + tap * matrix_size;
         upcoming.clear();
         if (tap + 1 < table.taps()) {
-          next.find(entries + (tap + 1) * table.pitch() + first, size, x, in, sums.data(), width);
+          next.find(entries + (tap + 1) * table.pitch() + first, size, x, in, sums, width);
           if (next.count > 0) upcoming.add(matrix + matrix_size, matrix_size * sizeof(W));
           for (int i = 0; i < next.count; ++i) upcoming.add(next.lines[i], in * sizeof(W));
         }
-        simd.multiply({now.lines.data(), now.sums.data(), now.count, 1, in, matrix, width, upcoming});
+        simd.multiply({now.lines.data(), now.sums.data(), now.count, in, matrix, width, upcoming});
       }
-      for (int i = 0; i < size; ++i) finish(first + i, sums.data() + int64_t{i} * width);
+      if (in_place && is_plain) return;
+      for (int i = 0; i < size; ++i) finish(first + i, sums + int64_t{i} * width);
     };
   });
 }
@@ -201,13 +211,18 @@ struct Share {
   int64_t first, end;
 };
 
-constexpr int kBatchPairs = 127;  // gathered at once; odd, so that the panels of a row spread over the cache
+constexpr int kMostBatchPairs = 256;
+
+// The rows of a batch, and those of the next, stay in the second-level cache.
+int pairs_per_batch(int64_t bytes_of_a_pair) {
+  return static_cast<int>(std::clamp<int64_t>((384 << 10) / bytes_of_a_pair, 48, kMostBatchPairs));
+}
 
 // In order of tap. A tap is cut so that threads can share it, but seldom, since each share costs a matrix of sums.
 std::vector<Share> shares_of(const PairLists& pairs, const std::vector<int32_t>& counts) {
   int64_t total = 0;
   for (int tap = 0; tap < pairs.taps(); ++tap) total += counts[pairs.list_of(tap)];
-  const int64_t most = round_up(std::max<int64_t>(total / 32, 4096), kBatchPairs);
+  const int64_t most = std::max<int64_t>(total / 32, 4096);
   std::vector<Share> shares;
   for (int tap = 0; tap < pairs.taps(); ++tap) {
     const int64_t count = counts[pairs.list_of(tap)];
@@ -216,57 +231,81 @@ std::vector<Share> shares_of(const PairLists& pairs, const std::vector<int32_t>&
   return shares;
 }
 
-// For a batch of pairs, the rows of x are the matrix, and each channel of y_grad is a line.
+// A batch of gathered rows as the kernel reads them: where they lie, unless they must be widened, padded or spread.
+template <class T>
+class Gathered {
+  using W = Wide<T>;
+  static constexpr int kLineElements = kCacheLine / sizeof(W);
+
+ public:
+  Gathered(const void* rows, int channels, int width, int batch, bool spreads)
+      : rows_(static_cast<const T*>(rows)),
+        channels_(channels),
+        pitch_((ceil_div(width, kLineElements) | 1) * kLineElements),  // odd, so that a column spreads over the cache
+        is_copied_(spreads || !std::is_same_v<T, W> || width != channels),
+        copies_(is_copied_ ? int64_t{batch} * pitch_ : 0) {
+    if (is_copied_) std::fill_n(copies_.data(), int64_t{batch} * pitch_, W{});
+  }
+
+  const W* const* lines(const int32_t* numbers, int count) {
+    for (int64_t i = 0; i < count; ++i) {
+      const T* row = rows_ + int64_t{numbers[i]} * channels_;
+      if (is_copied_) widen_line(row, channels_, copies_.data() + i * pitch_);
+      lines_[i] = is_copied_ ? copies_.data() + i * pitch_ : reinterpret_cast<const W*>(row);
+    }
+    return lines_;
+  }
+
+  void announce(int32_t number, Upcoming& upcoming) const {
+    upcoming.add(rows_ + int64_t{number} * channels_, channels_ * sizeof(T));
+  }
+
+ private:
+  const T* rows_;
+  int channels_, pitch_;
+  bool is_copied_;
+  Scratch<W> copies_;
+  const W* lines_[kMostBatchPairs] = {};
+};
+
 template <class T>
 void weight_gradient(const Context& context, const Convolution& conv, const WeightProduct& product) {
   using W = Wide<T>;
-  constexpr int kLineElements = kCacheLine / sizeof(W);
   const Simd<W> simd = Simd<W>::best();
   const Table& table = conv.rulebook->table();
   const PairLists pairs(context, table, conv.inverse);
   const std::vector<Share> shares = shares_of(pairs, table.host_pair_counts(context));
   const int in = conv.in_channels, out = conv.out_channels, width = simd.padded(in);
-  const int pitch = (ceil_div(out, kLineElements) | 1) * kLineElements;  // odd, so that a column spreads over the cache
+  // A narrow panel does too little with a line to fetch it from the second-level cache each time.
+  const bool spreads = simd.panel * sizeof(W) <= 2 * kCacheLine;
+  const int batch = std::min(pairs_per_batch((width + out) * sizeof(W)), spreads ? 96 : kMostBatchPairs);
   const int64_t size = int64_t{out} * width;
   const Scratch<W> sums(context, static_cast<int64_t>(shares.size()) * size);
-  const auto* x = static_cast<const T*>(product.x);
-  const auto* y_grad = static_cast<const T*>(product.y_grad);
 
   std::vector<int64_t> longest_first(shares.size());
   std::iota(longest_first.begin(), longest_first.end(), 0);
   std::sort(longest_first.begin(), longest_first.end(),
             [&](int64_t a, int64_t b) { return shares[a].end - shares[a].first > shares[b].end - shares[b].first; });
   share_out(context, static_cast<int64_t>(shares.size()), [&] {
-    return [&, matrix = Scratch<W>(kBatchPairs * width), factors = Scratch<W>(kBatchPairs * pitch),
-            lines = std::vector<const W*>(out), targets = std::vector<W*>(out),
-            upcoming = Upcoming()](int64_t turn) mutable {
-      const int64_t piece = longest_first[turn];
-      const Share& share = shares[piece];
-      std::fill_n(sums.data() + piece * size, size, W{});
-      if (width > in) std::fill_n(matrix.data(), kBatchPairs * width, W{});  // the sums of the padding are dropped
-      for (int channel = 0; channel < out; ++channel) {
-        lines[channel] = factors.data() + channel;
-        targets[channel] = sums.data() + piece * size + int64_t{channel} * width;
-      }
-      const int32_t *x_rows = pairs.x_rows(share.tap), *y_rows = pairs.y_rows(share.tap);
-      for (int64_t pair = share.first; pair < share.end;) {
-        const auto depth = static_cast<int>(std::min<int64_t>(kBatchPairs, share.end - pair));
-        for (int k = 0; k < depth; ++k, ++pair) {
-          widen_line(y_grad + int64_t{y_rows[pair]} * out, out, factors.data() + k * pitch);
-          const T* source = x + int64_t{x_rows[pair]} * in;
-          for (int first = 0; first < in; first += simd.panel) {
-            widen_line(source + first, std::min(simd.panel, in - first),
-                       matrix.data() + simd.place(depth, width, k, first));
+    return
+        [&, x = Gathered<T>(product.x, in, width, batch, spreads),
+         y_grad = Gathered<T>(product.y_grad, out, out, batch, spreads), upcoming = Upcoming()](int64_t turn) mutable {
+          const int64_t piece = longest_first[turn];
+          const Share& share = shares[piece];
+          W* const own = sums.data() + piece * size;
+          std::fill_n(own, size, W{});
+          const int32_t *x_rows = pairs.x_rows(share.tap), *y_rows = pairs.y_rows(share.tap);
+          for (int64_t pair = share.first; pair < share.end; pair += batch) {
+            const auto depth = static_cast<int>(std::min<int64_t>(batch, share.end - pair));
+            upcoming.clear();
+            for (int64_t later = pair + depth; later < std::min(pair + depth + batch, share.end); ++later) {
+              y_grad.announce(y_rows[later], upcoming);
+              x.announce(x_rows[later], upcoming);
+            }
+            simd.multiply_outer(
+                {y_grad.lines(y_rows + pair, depth), x.lines(x_rows + pair, depth), own, out, depth, width, upcoming});
           }
-        }
-        upcoming.clear();
-        for (int64_t later = pair; later < std::min(pair + kBatchPairs, share.end); ++later) {
-          upcoming.add(y_grad + int64_t{y_rows[later]} * out, out * sizeof(T));
-          upcoming.add(x + int64_t{x_rows[later]} * in, in * sizeof(T));
-        }
-        simd.multiply({lines.data(), targets.data(), out, pitch, depth, matrix.data(), width, upcoming});
-      }
-    };
+        };
   });
 
   context.parallel_for(out, ceil_div(1 << 15, table.taps() * in), [&](int64_t begin, int64_t end) {

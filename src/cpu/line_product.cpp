@@ -2,6 +2,7 @@
 #include "cpu/line_product.h"
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 // Whatever handles vectors must be inlined into the function that names the instruction set.
@@ -25,6 +26,38 @@ struct LookAhead {
   }
 };
 
+// Where a tile of kLines by kColumns finds its operands and its sums.
+template <class W, int kLines, int kColumns>
+struct LineTile {
+  const W* lines[kLines];
+  const W* panel;
+
+  SPCONV_INLINE LineTile(const LineProduct<W>& product, int first_line, int first_column)
+      : panel(product.matrix + int64_t{first_column} * product.depth) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kLines; ++i) lines[i] = product.lines[first_line + i];
+  }
+
+  SPCONV_INLINE W factor(int i, int64_t k) const { return lines[i][k]; }
+  SPCONV_INLINE const W* row(int64_t k) const { return panel + k * kColumns; }
+  SPCONV_INLINE static W* sums(const LineProduct<W>& product, int line) { return product.sums[line]; }
+};
+
+template <class W, int kLines, int kColumns>
+struct OuterTile {
+  const W *const *left, *const *right;
+  int64_t first_line, first_column;
+
+  SPCONV_INLINE OuterTile(const OuterProduct<W>& product, int first_line, int first_column)
+      : left(product.left), right(product.right), first_line(first_line), first_column(first_column) {}
+
+  SPCONV_INLINE W factor(int i, int64_t k) const { return (left[k] + first_line)[i]; }
+  SPCONV_INLINE const W* row(int64_t k) const { return right[k] + first_column; }
+  SPCONV_INLINE static W* sums(const OuterProduct<W>& product, int line) {
+    return product.sums + int64_t{line} * product.width;
+  }
+};
+
 // A tile of kTileLines by kPanelVectors sums, a row of the panel and one factor must fit the registers.
 template <class W, int kVectorBytes, int kRegisters>
 struct Tiles {
@@ -34,45 +67,40 @@ struct Tiles {
   // GCC drops the attribute from an alias that depends on a template's parameter.
   typedef W Vector __attribute__((vector_size(kVectorBytes)));  // NOLINT(modernize-use-using)
 
-  template <int kLines, int kVectors>
-  SPCONV_INLINE static void tile(const LineProduct<W>& product, int first_line, int first_column, LookAhead& ahead) {
-    const W* lines[kLines];
+  template <int kLines, int kVectors, class Product>
+  SPCONV_INLINE static void tile(const Product& product, int first_line, int first_column, LookAhead& ahead) {
+    using Tile = std::conditional_t<std::is_same_v<Product, LineProduct<W>>, LineTile<W, kLines, kVectors * kLanes>,
+                                    OuterTile<W, kLines, kVectors * kLanes>>;
+    const Tile operands(product, first_line, first_column);
     Vector sums[kLines][kVectors];
 #pragma GCC unroll 8
     for (int i = 0; i < kLines; ++i) {
-      lines[i] = product.lines[first_line + i];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         sums[i][v] = Vector{};
-        __builtin_prefetch(product.sums[first_line + i] + first_column + v * kLanes, 1);
+        __builtin_prefetch(Tile::sums(product, first_line + i) + first_column + v * kLanes, 1);
       }
     }
 
-    const W* panel = product.matrix + int64_t{first_column} * product.depth;
-    const int64_t step = product.step;
-    int64_t at = 0;
-    for (int left = product.depth; left > 0; left -= kStretch) {
+    for (int64_t k = 0, depth = product.depth; k < depth;) {
       ahead.look();
-      const W* const end = panel + std::min(left, kStretch) * kVectors * kLanes;
-#pragma GCC unroll 2
+      const int64_t end = std::min(k + kStretch, depth);
       do {
         Vector row[kVectors];
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) std::memcpy(&row[v], panel + v * kLanes, kVectorBytes);
+        for (int v = 0; v < kVectors; ++v) std::memcpy(&row[v], operands.row(k) + v * kLanes, kVectorBytes);
 #pragma GCC unroll 8
         for (int i = 0; i < kLines; ++i) {
-          const W factor = lines[i][at];
+          const W factor = operands.factor(i, k);
 #pragma GCC unroll 8
           for (int v = 0; v < kVectors; ++v) sums[i][v] += factor * row[v];
         }
-        panel += kVectors * kLanes;
-        at += step;
-      } while (panel != end);
+      } while (++k != end);
     }
 
 #pragma GCC unroll 8
     for (int i = 0; i < kLines; ++i) {
-      W* const target = product.sums[first_line + i] + first_column;
+      W* const target = Tile::sums(product, first_line + i) + first_column;
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         Vector total;
@@ -84,15 +112,16 @@ struct Tiles {
   }
 
   // The lines stay in the first-level cache while the whole matrix streams past them.
-  template <int kLines, int kVectors = kPanelVectors>
-  SPCONV_INLINE static void band(const LineProduct<W>& product, int first_line, LookAhead& ahead, int column = 0) {
+  template <int kLines, int kVectors = kPanelVectors, class Product>
+  SPCONV_INLINE static void band(const Product& product, int first_line, LookAhead& ahead, int column = 0) {
     for (; column + kVectors * kLanes <= product.width; column += kVectors * kLanes) {
       tile<kLines, kVectors>(product, first_line, column, ahead);
     }
     if constexpr (kVectors > 1) band<kLines, kVectors - 1>(product, first_line, ahead, column);
   }
 
-  SPCONV_INLINE static void multiply(const LineProduct<W>& product) {
+  template <class Product>
+  SPCONV_INLINE static void multiply(const Product& product) {
     const int64_t looks = int64_t{product.count / kTileLines} * ((product.width - 1) / (kPanelVectors * kLanes) + 1) *
                           ((product.depth - 1) / kStretch + 1);
     const int64_t lines = (product.upcoming.end() - product.upcoming.begin()) / (looks + 1) + 1;
@@ -104,7 +133,9 @@ struct Tiles {
     if (line < product.count) band<1>(product, line, ahead);
   }
 
-  static Simd<W> simd(void (*kernel)(const LineProduct<W>&)) { return {kLanes, kPanelVectors * kLanes, kernel}; }
+  static Simd<W> simd(void (*lines)(const LineProduct<W>&), void (*outer)(const OuterProduct<W>&)) {
+    return {kLanes, kPanelVectors * kLanes, lines, outer};
+  }
 };
 
 #ifdef __x86_64__
@@ -115,13 +146,13 @@ using Avx2 = Tiles<W, 32, 16>;
 template <class W>
 using Avx512 = Tiles<W, 64, 32>;
 
-template <class W>
-[[gnu::target("avx2,fma")]] void multiply_avx2(const LineProduct<W>& product) {
+template <class W, class Product>
+[[gnu::target("avx2,fma")]] void multiply_avx2(const Product& product) {
   Avx2<W>::multiply(product);
 }
 
-template <class W>
-[[gnu::target("avx512f,fma")]] void multiply_avx512(const LineProduct<W>& product) {
+template <class W, class Product>
+[[gnu::target("avx512f,fma")]] void multiply_avx512(const Product& product) {
   Avx512<W>::multiply(product);
 }
 #else
@@ -129,8 +160,8 @@ template <class W>
 using Plain = Tiles<W, 16, 32>;
 #endif
 
-template <class W>
-void multiply_plain(const LineProduct<W>& product) {
+template <class W, class Product>
+void multiply_plain(const Product& product) {
   Plain<W>::multiply(product);
 }
 }  // namespace
@@ -138,10 +169,12 @@ void multiply_plain(const LineProduct<W>& product) {
 template <class W>
 Simd<W> Simd<W>::best() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) return Avx512<W>::simd(multiply_avx512<W>);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Avx2<W>::simd(multiply_avx2<W>);
+  if (__builtin_cpu_supports("avx512f")) return Avx512<W>::simd(multiply_avx512<W>, multiply_avx512<W>);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return Avx2<W>::simd(multiply_avx2<W>, multiply_avx2<W>);
+  }
 #endif
-  return Plain<W>::simd(multiply_plain<W>);
+  return Plain<W>::simd(multiply_plain<W>, multiply_plain<W>);
 }
 
 template struct Simd<float>;

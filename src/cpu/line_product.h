@@ -1,5 +1,4 @@
-// The CPU's one arithmetic kernel: a matrix product whose lines lie anywhere, so that it gathers and scatters as it
-// goes.
+// The CPU's arithmetic: matrix products whose lines lie anywhere, so that they gather and scatter as they go.
 #pragma once
 
 #include <algorithm>
@@ -33,7 +32,7 @@ class Upcoming {
   size_t size_ = 0;
 };
 
-// sums[i][column] += the sum over k of lines[i][k * step] * matrix(k, column), for each i below `count`.
+// sums[i][column] += the sum over k of lines[i][k] * matrix(k, column), for each i below `count`.
 //
 // Each sum starts from 0 and takes k in ascending order, so a result depends on no other line, nor on its place among
 // them. No two of `sums` may overlap. They and the matrix have `width` columns, a multiple of Simd::lanes.
@@ -42,19 +41,32 @@ struct LineProduct {
   const W* const* lines;
   W* const* sums;
   int count;
-  int64_t step;
   int depth;
   const W* matrix;  // as Simd::place lays it out
   int width;
   const Upcoming& upcoming;
 };
 
-// The kernel for one instruction set, and the layout that it reads. W is float or double.
+// sums[i * width + column] += the sum over k of left[k][i] * right[k][column], for each i below `count`. The rules are
+// the same.
+template <class W>
+struct OuterProduct {
+  const W* const* left;
+  const W* const* right;
+  W* sums;
+  int count;
+  int depth;
+  int width;
+  const Upcoming& upcoming;
+};
+
+// The kernels for one instruction set, and the layout that they read. W is float or double.
 template <class W>
 struct Simd {
   int lanes;  // the elements of a vector
   int panel;  // the columns that are summed at once
   void (*multiply)(const LineProduct<W>&);
+  void (*multiply_outer)(const OuterProduct<W>&);
 
   // For the widest vectors that this processor has.
   static Simd best();

@@ -192,7 +192,7 @@ at::Tensor batch_norm(const at::Tensor& features, const Norm& norm, const at::Te
   at::Tensor y = at::batch_norm(features, norm.scale, norm.shift, norm.running_mean, norm.running_var,
                                 norm.use_batch_statistics, norm.momentum, norm.epsilon, true);
   if (residual.defined()) y = y.add(residual);
-  return norm.relu ? y.relu() : y;
+  return norm.relu ? y.relu_() : y;
 }
 
 at::Tensor batch_norm(const at::Tensor& features, const Norm& norm) { return batch_norm(features, norm, {}); }

@@ -6,6 +6,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
 #include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
 
 #ifdef SPCONV_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
@@ -35,6 +36,15 @@ c10::Allocator* allocator_for([[maybe_unused]] const Context& context) {
   return c10::GetCPUAllocator();
 }
 
+// PyTorch's CPU allocator keeps nothing, so a large array is often new to the process. Huge pages cost a tenth as much
+// to fault in and to free, and gathers miss the TLB less. It is only advice, which the system may refuse.
+void prefer_huge_pages(void* data, size_t bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & -kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
+
 struct Owner {
   c10::DataPtr memory;
   void operator()(void* /*address*/) { memory.clear(); }
@@ -43,6 +53,7 @@ struct Owner {
 std::shared_ptr<void> allocate_on_current_stream(const Context& context, size_t bytes) {
   c10::DataPtr memory = allocator_for(context)->allocate(bytes);
   void* address = memory.get();
+  if (!context.is_cuda()) prefer_huge_pages(address, bytes);
   return {address, Owner{std::move(memory)}};
 }
 
@@ -122,7 +133,9 @@ cublasContext* TorchContext::blas() const {
 
 at::Tensor TorchContext::empty(at::IntArrayRef sizes, at::ScalarType type) const {
   const c10::DispatchKeySet keys(is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-  return at::detail::empty_generic(sizes, allocator_for(*this), keys, type, std::nullopt);
+  at::Tensor tensor = at::detail::empty_generic(sizes, allocator_for(*this), keys, type, std::nullopt);
+  if (!is_cuda()) prefer_huge_pages(tensor.data_ptr(), tensor.nbytes());
+  return tensor;
 }
 
 at::Device torch_device(int device) {

@@ -28,8 +28,15 @@ def test_rounds_of_taps_and_shares_of_pairs(kernel, rows, side, device):
     check_conv(Pairs(Geometry.of("subm", kernel), sites), (8, 4), torch.float32, device, integers=True)
 
 
-def test_the_number_of_threads_changes_no_bit():
-    layer, x = sp.SubMConv3d(20, 36, 3), sparse(random_sites(9000, (17, 17, 17)), 20)
+def test_whole_vectors_are_read_and_summed_where_they_lie():
+    check_conv(
+        Pairs(usual_geometry("subm"), random_sites(600, (7, 7, 7))), (80, 16), torch.float32, "cpu", integers=True
+    )
+
+
+@pytest.mark.parametrize("channels", [(20, 36), (32, 16)], ids=["padded", "in place"])
+def test_the_number_of_threads_changes_no_bit(channels):
+    layer, x = sp.SubMConv3d(*channels, 3), sparse(random_sites(9000, (17, 17, 17)), channels[0])
     layer.bias = None  # whose gradient is PyTorch's own sum
     threads, results = torch.get_num_threads(), []
     try:
