@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,13 @@ BACKBONES = {
 LAYERS = [(width, 3, 1) for width in (16, 32, 64, 96, 128, 256, 384)] + [(16, 5, 1), (32, 5, 1), (64, 5, 1), (32, 7, 1)]
 DEPTHWISE_LAYERS = [(64, 3, 64), (256, 3, 256), (64, 5, 64), (64, 7, 64)]
 GROUPED_LAYERS = [(64, 3, 16), (64, 3, 8), (64, 3, 2), (64, 5, 8), (256, 3, 32)]
+GATHER_SCATTER_WIDTHS = [32, 128]
 SPHERES = [(16, 512), (32, 256), (32, 1024), (64, 1024)]  # side and width
 DOPS_VOXELS = (0.1, 0.1, 128)
 TRAINING_BATCH = 4
 ROOM = 1.2  # a captured model's max_voxels and max_points, over the scan's own
+
+Form = Literal["eager", "fused", "compiled"]
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,22 @@ def _calibrated(api: ModuleType, network: Network, batch: Batch) -> nn.Module:
     return model.eval()
 
 
-def _training(api: ModuleType, network: Network, batch: Batch, dtype: torch.dtype, fused: bool = False) -> Job:
+def _in_form(api: ModuleType, model: nn.Module, form: Form) -> Callable[..., Any]:
+    if form == "compiled":
+        torch.compiler.reset()  # earlier cases would count towards its limit of recompilations
+        return torch.compile(model, fullgraph=True, dynamic=True)
+    return api.fuse(model, training=model.training) if form == "fused" else model
+
+
+def _training(api: ModuleType, network: Network, batch: Batch, dtype: torch.dtype, form: Form = "eager") -> Job:
     """Forward and backward, with fp32 weights and autocast for the 16-bit types."""
     with batch.features.device:
-        model = api.fuse(network(api), training=True) if fused else network(api)
+        model = network(api)
+    run = _in_form(api, model, form)
 
     def forward() -> Tensor:
         with torch.autocast(batch.features.device.type, dtype, enabled=dtype != torch.float32):
-            out = model(batch.tensor(api))
+            out = run(batch.tensor(api))
         return out if isinstance(out, Tensor) else out.features
 
     gradient, weights = torch.randn_like(forward()) / 128, list(model.parameters())
@@ -68,18 +79,17 @@ def _training(api: ModuleType, network: Network, batch: Batch, dtype: torch.dtyp
 
 
 def infer(
-    network: Network, grid: Grid, api: ModuleType, points: Tensor, dtype: torch.dtype, fused: bool = False
+    network: Network, grid: Grid, api: ModuleType, points: Tensor, dtype: torch.dtype, form: Form = "eager"
 ) -> Job:
     batch = grid.batch(points, 1, 4, dtype)
-    model = _calibrated(api, network, batch)
-    model = api.fuse(model) if fused else model
+    model = _in_form(api, _calibrated(api, network, batch), form)
     return Job(torch.no_grad()(lambda: model(batch.tensor(api))), len(batch.indices))
 
 
 def train(
-    network: Network, grid: Grid, api: ModuleType, points: Tensor, dtype: torch.dtype, fused: bool = False
+    network: Network, grid: Grid, api: ModuleType, points: Tensor, dtype: torch.dtype, form: Form = "eager"
 ) -> Job:
-    return _training(api, network, grid.batch(points, TRAINING_BATCH, 4, torch.float32), dtype, fused)
+    return _training(api, network, grid.batch(points, TRAINING_BATCH, 4, torch.float32), dtype, form)
 
 
 def captured(
@@ -125,12 +135,14 @@ def layer(
     api: ModuleType,
     points: Tensor,
     dtype: torch.dtype,
+    gather_scatter: bool = False,
 ) -> Job:
     """One submanifold layer with its rulebook ready, on a training batch of scans or on one sphere."""
     width, kernel, groups = sizes
     batch = scene.batch(points, TRAINING_BATCH if isinstance(scene, Grid) else 1, width, dtype)
+    options = {"algo": api.ConvAlgo.GatherScatter} if gather_scatter else {}
     with points.device:
-        conv = api.SubMConv3d(width, width, kernel, groups=groups, bias=False, indice_key="ready").to(dtype)
+        conv = api.SubMConv3d(width, width, kernel, groups=groups, bias=False, indice_key="ready", **options).to(dtype)
     features, gradient = batch.features.requires_grad_(backward), torch.randn_like(batch.features)
     conv.requires_grad_(backward)
     x = conv(batch.tensor(api)).replace_feature(features)
@@ -169,10 +181,12 @@ def _makers() -> Iterator[tuple[str, Maker]]:
     for name, backbone in BACKBONES.items():
         yield f"{name}/infer", partial(infer, *backbone)
         yield f"{name}/train", partial(train, *backbone)
-        yield f"{name}/infer-fused", partial(infer, *backbone, fused=True)
-        yield f"{name}/train-fused", partial(train, *backbone, fused=True)
+        yield f"{name}/infer-fused", partial(infer, *backbone, form="fused")
+        yield f"{name}/train-fused", partial(train, *backbone, form="fused")
         yield f"{name}/captured", partial(captured, *backbone)
         yield f"{name}/captured-from-points", partial(captured, *backbone, from_points=True)
+    yield "centerpoint/infer-compiled", partial(infer, *BACKBONES["centerpoint"], form="compiled")
+    yield "centerpoint/train-compiled", partial(train, *BACKBONES["centerpoint"], form="compiled")
     yield "encoder/infer", partial(infer, networks.encoder, CUBIC)
     yield "encoder/train", partial(train, networks.encoder, CUBIC)
     yield "dops/infer", points_to_features
@@ -192,6 +206,9 @@ def _makers() -> Iterator[tuple[str, Maker]]:
     for name, arguments in layers.items():
         yield f"{name}/forward", partial(layer, *arguments, False)
         yield f"{name}/forward+backward", partial(layer, *arguments, True)
+    for width in GATHER_SCATTER_WIDTHS:
+        for mode, backward in ("forward", False), ("forward+backward", True):
+            yield f"subm{width}-k3-cublas/{mode}", partial(layer, WAYMO, (width, 3, 1), backward, gather_scatter=True)
 
 
 def all_cases() -> list[tuple[str, str, Maker]]:
