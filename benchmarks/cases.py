@@ -30,6 +30,8 @@ DEPTHWISE_LAYERS = [(64, 3, 64), (256, 3, 256), (64, 5, 64), (64, 7, 64)]
 GROUPED_LAYERS = [(64, 3, 16), (64, 3, 8), (64, 3, 2), (64, 5, 8), (256, 3, 32)]
 GATHER_SCATTER_WIDTHS = [32, 128]
 SPHERES = [(16, 512), (32, 256), (32, 1024), (64, 1024)]  # side and width
+TOOLBOX = ["tensor_from_points", "nearest", "trilinear", "points_to_voxels", "prune", "union", "max_unpool"]
+TOOLBOX += ["instance_norm", "global_avg", "global_max"]
 DOPS_VOXELS = (0.1, 0.1, 128)
 TRAINING_BATCH = 4
 ROOM = 1.2  # a captured model's max_voxels and max_points, over the scan's own
@@ -174,6 +176,29 @@ def tiny(api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
     return Job(lambda: conv(x), len(indices), "queued")
 
 
+def toolbox(name: str, api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
+    """One operation on a training batch: copies of the scan a metre apart, with 64 channels, in cells of 0.1 m."""
+    utils, clouds = api.utils, [points[:, :3] + sample for sample in range(TRAINING_BATCH)]
+    features = [torch.randn(len(points), 64, device=points.device).to(dtype)] * TRAINING_BATCH
+    from_points = partial(utils.tensor_from_points, clouds, features, quantization_size=0.1)
+    x, placement = from_points()
+    mask = torch.rand(len(x.features), device=points.device) < 0.5
+    pooled = api.SparseMaxPool3d(2, indice_key="pool")(x)
+    calls = {
+        "tensor_from_points": from_points,
+        "nearest": partial(utils.voxels_to_points, x, placement.positions),
+        "trilinear": partial(utils.voxels_to_points, x, placement.positions, mode="trilinear"),
+        "points_to_voxels": partial(utils.points_to_voxels, x, placement.positions, torch.cat(features)),
+        "prune": partial(api.prune, x, mask),
+        "union": partial(api.union, api.prune(x, mask), x),
+        "max_unpool": partial(api.SparseMaxUnpool3d(2, "pool"), pooled),
+        "instance_norm": partial(api.SparseInstanceNorm(64), x),
+        "global_avg": partial(api.SparseGlobalAvgPool(), x),
+        "global_max": partial(api.SparseGlobalMaxPool(), x),
+    }
+    return Job(calls[name], len(x.features))
+
+
 Maker = Callable[[ModuleType, Tensor, torch.dtype], Job]
 
 
@@ -196,6 +221,8 @@ def _makers() -> Iterator[tuple[str, Maker]]:
     yield "tiny/forward", tiny
     for millions in 1, 2, 5, 10:
         yield f"hourglass-{millions}M/train", partial(scaling, millions * 10**6)
+    for name in TOOLBOX:
+        yield f"toolbox/{name}", partial(toolbox, name)
 
     # Last, since the profiler that times their kernels slows every later launch.
     layers: dict[str, tuple[Grid | Sphere, tuple[int, int, int]]] = {}

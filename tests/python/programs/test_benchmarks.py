@@ -1,6 +1,7 @@
 """The benchmark scripts run, and time the networks that they say they do."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
         "centerpoint/infer-fused/fp32",
         "unet/infer/tf32",
         "dops/infer/fp32",
+        "toolbox/union/fp16",
         "subm16-k5/forward/fp16",
     ]
     # The 1.x API, whose layers have the same names, stands in for a peer.
@@ -46,7 +48,7 @@ def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
     cases = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert list(cases) == names
     assert all(case["spconv.pytorch"]["ms"] > 0 for case in cases.values())
-    plain = [case for name, case in cases.items() if "captured" not in name and "fused" not in name]
+    plain = [case for name, case in cases.items() if not re.search("captured|fused|toolbox", name)]
     assert all(case["spconv"]["voxels"] == case["spconv.pytorch"]["voxels"] for case in plain)
 
 
@@ -59,3 +61,12 @@ def test_chart_reads_the_table_that_has_its_columns():
     assert [bar.get_width() for bar in chart["draw"](figures, "Ours", "").axes[0].patches] == [1.5]
     with pytest.raises(ValueError, match="no table has the columns"):
         chart["read_table"](page, ["Other"])
+
+
+def test_the_cpu_is_timed_beside_another_release(tmp_path):
+    street_scan()[::2000].tofile(tmp_path / "scan.bin")
+    options = ["--peer", Path(spconv.__file__).parents[1], "--only", "second", "--rounds", "1", "--threads", "1"]
+    report = subprocess.check_output(
+        [sys.executable, BENCHMARKS / "cpu.py", tmp_path / "scan.bin", *options], text=True
+    )
+    assert re.search(r"second/forward\+backward +\d+( +\d+\.\d+){3}x", report)
