@@ -8,6 +8,7 @@
 #include "operators.h"
 #include "record.h"
 #include "spconv/lookup.h"
+#include "spconv/onto.h"
 #include "spconv/segments.h"
 
 namespace spconv::pytorch {
@@ -235,6 +236,24 @@ std::tuple<Tensor, Tensor> locate_operator(const Tensor& indices, IntArrayRef sh
   const auto found = locate(*sites, positions, stride.vec(), weight_type, normalize, true);
   return {std::get<0>(found), std::get<1>(found)};
 }
+
+// The table, and the first row on each target's site. With `is_output_shape` the targets' grid must be the window's.
+std::tuple<Tensor, Tensor> onto_operator(const Tensor& indices, IntArrayRef shape, int64_t batch_size, bool is_snapshot,
+                                         const Tensor& target_indices, IntArrayRef target_shape,
+                                         int64_t target_batch_size, bool target_is_snapshot, bool is_output_shape,
+                                         int64_t kind, IntArrayRef kernel, IntArrayRef stride, IntArrayRef padding,
+                                         IntArrayRef dilation, IntArrayRef output_padding) {
+  SPCONV_RECORD("rulebook");
+  TORCH_CHECK_VALUE(kind >= 0 && kind <= static_cast<int>(Kind::kTransposed), "there is no window of kind ", kind);
+  const Geometry geometry{static_cast<Kind>(kind), kernel.vec(),   stride.vec(),
+                          padding.vec(),           dilation.vec(), output_padding.vec()};
+  const auto sites = sites_of(indices, {batch_size, shape.vec()}, is_snapshot);
+  const Grid grid = is_output_shape ? geometry.output_grid(sites->grid()) : Grid{target_batch_size, target_shape.vec()};
+  const auto targets = sites_of(target_indices, grid, target_is_snapshot);
+  const TorchContext context(indices.device());
+  return {table_of(rulebook_onto(context, *sites, targets, {Stencil::of(geometry)})),
+          rows_on(*targets, target_indices)};
+}
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(spconv, library) {
@@ -257,6 +276,12 @@ TORCH_LIBRARY_FRAGMENT(spconv, library) {
          "locate(" + sites +
              ", Tensor positions, int[] stride, ScalarType? weight_type, bool normalize) -> (Tensor, Tensor)",
          locate_operator);
+  define(library,
+         "rulebook_onto(" + sites +
+             ", Tensor target_indices, SymInt[] target_shape, SymInt target_batch_size, bool target_is_snapshot, "
+             "bool is_output_shape, int kind, int[] kernel, int[] stride, int[] padding, int[] dilation, "
+             "int[] output_padding) -> (Tensor table, Tensor first_rows)",
+         onto_operator);
 }
 
 void define_toolbox(py::module_& module) {

@@ -80,8 +80,7 @@ class SparseMaxPool(_Pool):
 
     def _new_entry(self, x: SparseConvTensor, plan: Plan) -> Entry:
         entry = super()._new_entry(x, plan)
-        if not is_traced():
-            entry._keep_pooled(x._features)
+        entry._keep_pooled(x._features, is_traced())
         return entry
 
 

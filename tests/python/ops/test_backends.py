@@ -34,6 +34,15 @@ class Calling(sp.SparseModule):
         return self.function(x, self.positions)
 
 
+class OntoInput(sp.SparseModule):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = sp.SparseAvgPool3d(2), sp.SparseConvOnto3d(4, 4, 2, 2, transposed=True)
+
+    def forward(self, x):
+        return self.up(self.down(x), x)
+
+
 def calling(function):
     return lambda: [sp.SparseAvgPool3d(2), Calling(function)]
 
@@ -64,6 +73,11 @@ CASES = {
         lambda: [sp.SparseAvgPool3d(3, 2, indice_key="a"), sp.SparseAvgUnpool3d(3, "a")],
         ["average_pool", "average_unpool"],
     ),
+    "MaxUnpool": (
+        lambda: [sp.SparseMaxPool3d(3, 2, indice_key="a"), sp.SparseMaxUnpool3d(3, "a")],
+        ["max_pool", "max_unpool"],
+    ),
+    "FinishConvOnto": (lambda: [OntoInput()], None),
     "PoolSamples": (lambda: [sp.SparseGlobalMaxPool()], ["global_pool"]),
     "NormalizeSamples": (lambda: [sp.SparseInstanceNorm(4, affine=True)], None),
     "Broadcast": (calling(sp.broadcast_mul), None),
@@ -139,7 +153,7 @@ def test_timing(name, device):
     with sp.profile(model) as report:
         actual = model(x)
     assert_same_bits(values(actual), values(model(x)))
-    assert report.rows[0].name.partition(".steps")[0] == "0"
+    assert report.rows[0].name.split(".")[0] == "0"
     assert ("int8" in report.rows[-1].kernels) == name.startswith("Int8")
     assert report.rows[0].conv_ms + report.rows[0].dense_ms > 0
 

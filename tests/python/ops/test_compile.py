@@ -15,6 +15,7 @@ import spconv
 import spconv.pytorch as sp
 from cases import KEY, LAYERS, assert_on_sites, assert_same, assert_same_bits, listed, outcome, random_sites, sparse
 from reference import Sites
+from spconv.pytorch.spatial import RemoveDuplicate
 
 pytestmark = pytest.mark.slow
 
@@ -382,6 +383,10 @@ def global_pool():
     return sp.SparseSequential(sp.SubMConv3d(4, 4, 3), sp.SparseGlobalAvgPool())
 
 
+def with_duplicates_removed():
+    return sp.SparseSequential(sp.SubMConv3d(4, 4, 3), RemoveDuplicate())
+
+
 def unpooling():
     return sp.SparseSequential(sp.SparseMaxPool3d(2, indice_key=KEY), sp.SparseMaxUnpool3d(2, KEY))
 
@@ -396,7 +401,7 @@ def test_without_fullgraph_layers_run_in_eager_mode(network, device):
 
 
 @needs_tracing
-@pytest.mark.parametrize("network", [older_api, unpooling])
+@pytest.mark.parametrize("network", [older_api, with_duplicates_removed])
 def test_what_cannot_be_traced_is_refused_with_fullgraph(network):
     with pytest.raises(torch._dynamo.exc.Unsupported, match="this part of spconv runs only in eager mode"):
         whole(network())(sparse(random_sites()))

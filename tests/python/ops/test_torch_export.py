@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 import spconv
 import spconv.pytorch as sp
 from cases import KEY, LAYERS, assert_same, assert_same_bits, listed, random_sites, sparse, values
+from spconv.pytorch.spatial import RemoveDuplicate
 
 pytestmark = pytest.mark.slow
 needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
@@ -162,7 +163,7 @@ def test_empty_input_passes_a_layer_that_loses_no_rows(strict):
 
 EAGER_ONLY = {
     "1.x": lambda: spconv.SubMConv3d(4, 4, 3),
-    "unpool": lambda: sp.SparseSequential(sp.SparseMaxPool3d(2, indice_key=KEY), sp.SparseMaxUnpool3d(2, KEY)),
+    "duplicates": RemoveDuplicate,
 }
 
 

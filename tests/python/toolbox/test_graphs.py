@@ -23,6 +23,10 @@ class Everything(nn.Module):
         self.down, self.up = sp.SparseConv3d(4, 8, 3, 2, 1, indice_key=KEY), sp.SparseAvgUnpool3d(3, KEY)
         self.first, self.second = sp.SparseInstanceNorm(4), sp.SparseInstanceNorm(8, affine=True)
         self.pools = nn.ModuleList([sp.SparseGlobalAvgPool(), sp.SparseGlobalMaxPool(), sp.SparseGlobalSumPool()])
+        self.max_pool, self.max_unpool = sp.SparseMaxPool3d(3, 2, 1, indice_key="max"), sp.SparseMaxUnpool3d(3, "max")
+        self.onto_fine = sp.SparseConvOnto3d(8, 8, 3, 2, 1, transposed=True)
+        self.onto_indices = sp.SparseConvOnto3d(8, 8, 3, padding=1)
+        self.groups = sp.SparseGroupNorm(2, 8)
         self.places = nn.Parameter(torch.rand(50, 3) * 7)
         self.register_buffer("samples", torch.randint(2, (50, 1)).float())
 
@@ -32,6 +36,8 @@ class Everything(nn.Module):
         y = sp.broadcast_mul(y, self.pools[1](y).sigmoid())
         smooth = utils.voxels_to_points(y, positions, stride=2, mode="trilinear", normalize=True)
         z = sp.broadcast_add(self.up(y), self.pools[0](y))
+        z = self.groups(z + self.max_unpool(self.max_pool(z)) + self.onto_fine(y, x))
+        z = z + self.onto_indices(z, x.indices)
         at_points = utils.voxels_to_points(z, positions) + smooth
         means, maxima = (utils.points_to_voxels(z, positions, at_points, reduce=how) for how in ("mean", "max"))
         z = z.replace_feature(z.features + means.features + maxima.features)
@@ -78,3 +84,34 @@ def test_a_capture_does_not_hide_a_bad_position(device):
         assert captured(x).features.isnan().all()
     with pytest.raises(ValueError, match="position 3 is"):
         sp.capture(model, x, max_voxels=200)
+
+
+@needs_tracing
+def test_max_unpooling_in_a_graph_has_the_winners_of_the_time_of_the_pool():
+    torch.compiler.reset()
+    pool, unpool = sp.SparseMaxPool3d(2, indice_key=KEY), sp.SparseMaxUnpool3d(2, KEY)
+    x = sparse(random_sites())
+    expected = unpool(pool(x)).features
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def pool_and_edit(x):
+        pooled = pool(x)
+        x.features.neg_()
+        return pooled, unpool(pooled)
+
+    compiled_unpool = torch.compile(unpool, backend="aot_eager", fullgraph=True)
+    pooled, inside = pool_and_edit(x)
+    for actual in inside, unpool(pooled), compiled_unpool(pooled):
+        assert_same_bits(actual.features, expected)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="only if the pool was compiled too"):
+        compiled_unpool(pool(x))
+
+
+@needs_tracing
+def test_a_graph_refuses_the_targets_that_eager_mode_does():
+    torch.compiler.reset()
+    layer = torch.compile(sp.SparseConvOnto1d(1, 1, 3), backend="aot_eager", fullgraph=True)
+    for size, target, message in (4, 2, "outside"), (2, 0, "kernel"):
+        x = sp.SparseConvTensor(torch.ones(1, 1), torch.zeros(1, 2, dtype=torch.int32), [size], 1)
+        with pytest.raises(ValueError, match=message):
+            layer(x, torch.tensor([[0, target]], dtype=torch.int32))

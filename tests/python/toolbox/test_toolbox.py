@@ -279,6 +279,18 @@ def test_the_same_bits_on_every_run(operation, device):
     assert_same_bits(outcome(operation, x), outcome(operation, x.clone()))
 
 
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_the_gpu_agrees_with_the_cpu(name, dtype):
+    """More rows than two levels of a segment's tree hold, and both lengths of pack."""
+    operation, x = OPERATIONS[name]().to(dtype), sparse(random_sites(2500, (11, 12, 13), duplicates=30), 4, dtype)
+    expected = outcome(operation, x)
+    for a, e in zip(outcome(operation.cuda(), x.detach().cuda()), expected, strict=True):
+        assert (a.cpu().double() - e.double()).norm() <= (4 * rounding(dtype) + sum_error(dtype)) * e.double().norm()
+
+
 def test_no_rows(operation, device):
     out, gradient, *of_parameters = outcome(operation, sparse(random_sites(0, device=device)))
     assert gradient.shape == (0, 4)
@@ -309,8 +321,8 @@ def test_the_result_may_be_edited_in_place_and_the_indices_before_backward(opera
     assert_same_bits(outcome(operation, x, lambda y: (values(y).mul_(1), x.indices.zero_())), expected)
 
 
-# These read a count back, or need what only eager mode keeps.
-EAGER_ONLY = ["quantize-mean", "quantize-max", "from-points", "split", "prune", "union", "onto", "max-unpool"]
+# These read a count back.
+EAGER_ONLY = ["quantize-mean", "quantize-max", "from-points", "split", "prune", "union"]
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

@@ -18,7 +18,7 @@ from spconv.pytorch._ops import int8, operations
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import one_tap
 from spconv.pytorch._toolbox.samples import PoolSamples
-from spconv.pytorch._toolbox.unpool import AverageUnpool
+from spconv.pytorch._toolbox.unpool import AverageUnpool, MaxUnpool
 
 _MOVED = "a sparse tensor on indices that the model has changed"
 _VIEWS = frozenset(("alias", "clone", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"))
@@ -210,6 +210,9 @@ class Lowering:
                 return graph.Dense(not operation.channels_first, list(result.shape)), [x]
             case AverageUnpool():
                 return graph.Unpool("average_unpool", operation.route), [x]
+            case MaxUnpool():
+                pooled = self._sparse(operation.pooled, name, operation.target)
+                return graph.Unpool("max_unpool", operation.route), [x, pooled]
             case PoolSamples():
                 return graph.GlobalPool(operation.reduce, list(result.shape)), [x]
             case int8.Quantize():

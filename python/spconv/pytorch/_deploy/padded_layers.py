@@ -1,5 +1,5 @@
-"""Layers that read a count back in eager mode, as a recording runs them. Each takes features on two sets of sites or
-more, which no declared operation does."""
+"""Layers that read a count back in eager mode, as a recording runs them. They take features on any number of sets of
+sites, which no declared operation does."""
 
 from __future__ import annotations
 
@@ -15,24 +15,11 @@ from spconv.pytorch._deploy import graph
 from spconv.pytorch._sparse.sites import SiteSet
 from spconv.pytorch._sparse.window import window_of
 from spconv.pytorch._toolbox.levels import JoinLevels, flattened, on_sites, summed
-from spconv.pytorch._toolbox.unpool import _SparseMaxUnpool, to_winners
 from spconv.pytorch._torch_compat import without_dispatch_modes
 from spconv.pytorch.core import SparseConvTensor
 
 if TYPE_CHECKING:
     from spconv.pytorch._deploy.recording import Recording
-
-
-def _max_unpool(recording: Recording, layer: _SparseMaxUnpool, input: SparseConvTensor) -> SparseConvTensor:
-    out, route, pooled = layer._undo(input)
-    operands = [(input.features, route.output), (pooled, route.input)]
-    recording.check_operands(layer, operands)
-    with without_dispatch_modes():
-        table = route.rulebook.table()
-        windows = torch.arange(table.shape[1], dtype=table.dtype, device=table.device).where(table >= 0, -1)
-        out._features = to_winners(input.features, pooled, windows.flatten(), table.flatten())
-        recording.note_step(graph.Unpool("max_unpool", route), operands, out._features, route.input)
-    return out
 
 
 def _stacked(levels: list[SiteSet], scales: list[int], features: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,6 +51,5 @@ def _join_levels(recording: Recording, layer: JoinLevels, input: Sequence[Sparse
 
 
 PADDED_FORWARDS: dict[Callable[..., Any], Callable[..., Any]] = {
-    unwrap(_SparseMaxUnpool.forward): _max_unpool,
     unwrap(JoinLevels.forward): _join_levels,
 }

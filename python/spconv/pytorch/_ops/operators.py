@@ -5,7 +5,6 @@ Importing this module registers them.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,12 +13,11 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch._ops import traced_norm
+from spconv.pytorch._ops.rows import fake_table
 from spconv.pytorch._sparse.window import SUBMANIFOLD
 from spconv.pytorch._torch_compat import check_value
 
 ops = torch.ops.spconv
-
-_ROW_ALIGNMENT = 256  # Table::kRowAlignment
 
 
 def _rulebook(
@@ -44,9 +42,8 @@ def _rulebook(
             first_rows = context.new_dynamic_size()
         else:
             rows = context.new_dynamic_size(min=least_rows)
-    pitch = (rows + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
     return (
-        indices.new_empty((math.prod(kernel), pitch), dtype=torch.int32),
+        fake_table(indices, kernel, rows),
         indices.new_empty((0 if is_snapshot and kind == SUBMANIFOLD else rows, 1 + len(shape)), dtype=torch.int32),
         indices.new_empty((first_rows,), dtype=torch.int32),
     )

@@ -6,6 +6,7 @@ Row numbers and ids are int32, and -1 stands for none. Values are [rows, channel
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from spconv._native import _C
 from spconv.pytorch._ops.backend import is_traced
 
 _ops = torch.ops.spconv
+
+_ROW_ALIGNMENT = 256  # Table::kRowAlignment
 
 
 def wide_dtype(values: Tensor) -> torch.dtype:
@@ -209,6 +212,15 @@ def _max(values: Tensor, order: Tensor, starts: Tensor, with_chosen: bool) -> tu
     return _rows_like(values, count), _rows_like(values, count if with_chosen else 0, torch.int64)
 
 
+def fake_table(like: Tensor, kernel: list[int], rows: Any) -> Tensor:
+    return _numbers(like, math.prod(kernel), (rows + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT)
+
+
+def _rulebook_onto(*arguments: Any) -> tuple[Tensor, Tensor]:
+    targets, kernel = arguments[4], arguments[-5]
+    return fake_table(targets, kernel, targets.shape[0]), _numbers(targets, targets.shape[0])
+
+
 def _find_samples(indices: Tensor, shape: list[int], batch_size: int, is_snapshot: bool) -> tuple[Tensor, ...]:
     return _numbers(indices, indices.shape[0]), _numbers(indices, indices.shape[0]), *_sort(indices, batch_size)
 
@@ -236,6 +248,7 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], Any, Any]] = {
     "sum_segments": (lambda values, *rest: _rows_like(values, rest[2].shape[0] - 1), _save_for_sum, _sum_backward),
     "segment_moments": (_moments, _save_for_moments, _moments_backward),
     "max_segments": (_max, _save_for_max, _max_backward),
+    "rulebook_onto": (_rulebook_onto, None, None),
     "sort_into_segments": (_sort, None, None),
     "find_samples": (_find_samples, None, None),
     "locate": (_locate, None, None),

@@ -7,7 +7,7 @@ one registered operator to the next. Whatever cannot be traced leaves the graph 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from spconv.pytorch._ops.backend import Backend, current, is_traced
 from spconv.pytorch._ops.operators import ops
 from spconv.pytorch._ops.traversal import OWN_ATTRIBUTES
-from spconv.pytorch._sparse.sites import Coordinates, Forecast, Route
+from spconv.pytorch._sparse.sites import Coordinates, Forecast, Route, TracedRulebook
 from spconv.pytorch._sparse.window import TRANSPOSED, Window, one_tap
 from spconv.pytorch._torch_compat import (
     check,
@@ -99,11 +99,6 @@ _eagerly = torch.compiler.disable(_eagerly, **({"reason": _REASON} if _TORCH_CAN
 
 def _on_current(method: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(current(), method)(*args, **kwargs)
-
-
-class TracedRulebook(NamedTuple):
-    table: Tensor
-    first_row: Tensor
 
 
 class TracedSites:

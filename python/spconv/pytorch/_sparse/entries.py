@@ -60,7 +60,8 @@ class Entry:
     _given: _Given | None = None
     voxel_num: Any = None
     _traced: Route | None = None  # in an entry that a compiled graph stored
-    _pooled: tuple[Tensor, int] | None = None  # in a max pool's entry: its input features, and their version then
+    # In a max pool's entry: its input features and their version then, or else a copy that nobody can edit.
+    _pooled: tuple[Tensor, int | None] | None = None
 
     def __init__(self, window: Window, sizes: Sizes, algo: ConvAlgo) -> None:
         self._window = window
@@ -87,21 +88,21 @@ class Entry:
         route.input.check_readable("reading a rulebook")
         return route.rulebook.reverse_table() if reverse else route.rulebook.table()
 
-    def _keep_pooled(self, features: Tensor | None) -> None:
+    def _keep_pooled(self, features: Tensor | None, is_traced: bool = False) -> None:
         """Max unpooling finds the winners from these, so that a pool which is never undone need not."""
         if features is None:
             return
-        if features.is_inference():  # edits to it could not be seen
-            self._pooled = features.clone(), 0
+        if is_traced or features.is_inference():  # edits to it could not be seen
+            self._pooled = features.detach().clone(), None
         else:
             self._pooled = features.detach(), version_of(features)
 
-    def _pooled_features(self) -> Tensor | None:
-        """What the max pool took, if that is known and unchanged."""
+    def _pooled_features(self, is_traced: bool = False) -> Tensor | None:
+        """What the max pool took, if that is known to be unchanged. A graph cannot read a version."""
         if self._pooled is None:
             return None
         features, version = self._pooled
-        return features if features.is_inference() or version_of(features) == version else None
+        return features if version is None or (not is_traced and version_of(features) == version) else None
 
     def _to(self, device: torch.device) -> Entry:
         if self._given is not None:

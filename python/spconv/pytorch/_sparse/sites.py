@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -152,6 +152,13 @@ class SiteSet:
                 self._started[geometry] = builder.start_rulebook(self, geometry)
             except (ValueError, RuntimeError):
                 pass  # if that layer is reached, it raises this itself
+
+
+class TracedRulebook(NamedTuple):
+    """Stands for a native rulebook in a compiler's graph."""
+
+    table: Tensor
+    first_row: Tensor
 
 
 @dataclass(slots=True, eq=False)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,11 +15,12 @@ from spconv.core import ConvAlgo
 from spconv.pytorch._layers.folding import keeps_conv_forward
 from spconv.pytorch._layers.windowed import Plan
 from spconv.pytorch._ops.backend import Backend, current
-from spconv.pytorch._ops.eager_only import eager_only
+from spconv.pytorch._ops.operations import Operation
 from spconv.pytorch._ops.rows import take_rows
 from spconv.pytorch._sparse.checks import check_indices
-from spconv.pytorch._sparse.sites import Route, SiteSet
+from spconv.pytorch._sparse.sites import Route, SiteSet, TracedRulebook
 from spconv.pytorch._sparse.window import Size, Window
+from spconv.pytorch._toolbox.lookup import traced_arguments
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 
@@ -25,17 +28,42 @@ from spconv.pytorch.core import SparseConvTensor
 _rulebooks: WeakKeyDictionary[SiteSet, WeakKeyDictionary[SiteSet, dict[Window, _C.Rulebook]]] = WeakKeyDictionary()
 
 
-def _rulebook(sites: SiteSet, targets: SiteSet, window: Window) -> _C.Rulebook:
+def _rulebook(backend: Backend, sites: SiteSet, targets: SiteSet, window: Window) -> _C.Rulebook:
     known = _rulebooks.setdefault(sites, WeakKeyDictionary()).setdefault(targets, {})
     if window not in known:
-        known[window] = current().building(_C.rulebook_onto, sites.native, targets.native, [_C.Stencil(window.native)])
+        known[window] = backend.building(_C.rulebook_onto, sites.native, targets.native, [_C.Stencil(window.native)])
     return known[window]
 
 
-def _first_rows(sites: SiteSet) -> Tensor:
-    """The row that stands for each row's site. A row outside the grid stands for itself."""
-    first = _C.find_rows(sites.native, sites.indices())
-    return first.where(first >= 0, torch.arange(sites.rows, dtype=first.dtype, device=first.device))
+@dataclass(slots=True)
+class FinishConvOnto(Operation):
+    """A table names an input row once for each tap, so later rows of a site have read nothing, and copy the first."""
+
+    targets: SiteSet
+    first_rows: Tensor | None  # in a graph, where the rulebook's operator finds them
+
+    @property
+    def source(self) -> SiteSet:
+        return self.targets
+
+    @property
+    def target(self) -> SiteSet:
+        return self.targets
+
+    def eager(self) -> Tensor:
+        sites = self.targets.native
+        if not self.targets.is_padded and not _C.sites_have_duplicates(sites):
+            return self.features
+        return self._from(_C.find_rows(sites, sites.indices()))
+
+    def symbolic(self) -> Tensor:
+        assert self.first_rows is not None
+        return self._from(self.first_rows)
+
+    def _from(self, first: Tensor) -> Tensor:
+        """A row outside the grid stands for itself."""
+        rows = torch.arange(first.shape[0], dtype=first.dtype, device=first.device)
+        return take_rows(self.features, first.where(first >= 0, rows))
 
 
 class _SparseConvOnto(SparseConvolution):
@@ -84,7 +112,6 @@ class _SparseConvOnto(SparseConvolution):
     def extra_repr(self) -> str:
         return super().extra_repr() + (", transposed=True" if self.transposed else "")
 
-    @eager_only
     def forward(self, input: SparseConvTensor, target: SparseConvTensor | Tensor) -> SparseConvTensor:  # type: ignore[override]
         """The result has the rows, shape and rulebooks of `target`, whose features are not read.
 
@@ -92,27 +119,40 @@ class _SparseConvOnto(SparseConvolution):
         """
         if not keeps_conv_forward(self):
             raise TypeError(f"{type(self).__name__} cannot honour an override of _conv_forward, which takes no target")
-        window = self._plan_for(input).window
-        sites = input._sites()[1]
-        out = self._output_on(target, input, window)
-        out._coordinates, targets = out._sites()
+        return current().layer(self, partial(self._run_onto, target=target), input, None, None, False, None)
 
-        routed = input.shadow_copy()
-        routed.__dict__["_given_route"] = out, Route(window, sites, targets, _rulebook(sites, targets, window))
-        out = self._run(current(), routed, None, None, False, None)
-        # A table names an input row once for each tap, so later rows of a site read nothing, and are copied.
-        if _C.sites_have_duplicates(targets.native):
-            out._features = take_rows(out._features, _first_rows(targets))
+    def _run_onto(
+        self, backend: Backend, x: SparseConvTensor, *rest: Any, target: SparseConvTensor | Tensor
+    ) -> SparseConvTensor:
+        window = self._plan_for(x).window
+        sites = backend.snapshot(x)[1]
+        out = self._output_on(target, x, window, sites.is_traced)
+        out._coordinates, targets = backend.snapshot(out)
+        rulebook: Any
+        if sites.is_traced:
+            both = *traced_arguments(sites), *traced_arguments(targets)
+            table, first_rows = torch.ops.spconv.rulebook_onto(*both, isinstance(target, Tensor), *window)
+            rulebook = TracedRulebook(table, table.new_empty(0))
+        else:
+            rulebook, first_rows = _rulebook(backend, sites, targets, window), None
+
+        routed: Any = x.shadow_copy()
+        routed._given_route = out, Route(window, sites, targets, rulebook)
+        out = self._run(backend, routed, *rest)
+        out._features = backend.run(FinishConvOnto(out._features, targets, first_rows))
         return out
 
-    def _output_on(self, target: SparseConvTensor | Tensor, x: SparseConvTensor, window: Window) -> SparseConvTensor:
+    def _output_on(
+        self, target: SparseConvTensor | Tensor, x: SparseConvTensor, window: Window, is_traced: bool
+    ) -> SparseConvTensor:
         if isinstance(target, SparseConvTensor):
             out = target.shadow_copy()
             out.indice_dict = target.indice_dict.copy()
         else:
             check_indices(target)
-            out = x.replace_feature(torch.empty(len(target), 0, device=target.device))
-            out.indices, out.spatial_shape, out.indice_dict = target, window.native.output_shape(x.spatial_shape), {}
+            out = x.replace_feature(target)  # only its rows and device count
+            shape = (window if is_traced else window.native).output_shape(x.spatial_shape)
+            out.indices, out.spatial_shape, out.indice_dict = target, shape, {}
         kinds = [(len(t.spatial_shape), t.batch_size, str(t.features.device)) for t in (x, out)]
         if kinds[0] != kinds[1]:
             raise ValueError(f"the input and the target need equal (axes, batch_size, device), got {kinds}")
@@ -122,7 +162,7 @@ class _SparseConvOnto(SparseConvolution):
         return False
 
     def _route(self, backend: Backend, x: SparseConvTensor, plan: Plan) -> tuple[SparseConvTensor, Route]:
-        route: tuple[SparseConvTensor, Route] = x.__dict__["_given_route"]
+        route: tuple[SparseConvTensor, Route] = x._given_route  # type: ignore[attr-defined]
         return route
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from spconv.pytorch._layers.windowed import WindowedLayer
 from spconv.pytorch._ops.backend import Backend, current
-from spconv.pytorch._ops.eager_only import eager_only
 from spconv.pytorch._ops.operations import Operation
 from spconv.pytorch._ops.rows import blend_rows, segments_of, take_rows, wide_dtype, widened
 from spconv.pytorch._sparse.sites import Route, SiteSet
@@ -20,7 +19,7 @@ from spconv.pytorch.core import SparseConvTensor, _check_features
 
 
 @dataclass(slots=True)
-class AverageUnpool(Operation):
+class _Unpooling(Operation):
     route: Route
 
     @property
@@ -31,6 +30,9 @@ class AverageUnpool(Operation):
     def target(self) -> SiteSet:
         return self.route.input
 
+
+@dataclass(slots=True)
+class AverageUnpool(_Unpooling):
     def eager(self) -> Tensor:
         return self._mean_over(self.route.rulebook.reverse_table())
 
@@ -44,6 +46,40 @@ class AverageUnpool(Operation):
     def _mean_over(self, reverse_table: Tensor) -> Tensor:
         windows = (reverse_table >= 0).sum(0).clamp(min=1).to(wide_dtype(self.features))
         return blend_rows(self.features, reverse_table, (1 / windows).expand(reverse_table.shape))
+
+
+@dataclass(slots=True)
+class MaxUnpool(_Unpooling):
+    pooled: Tensor
+
+    def companions(self) -> list[Tensor]:
+        return [self.pooled]
+
+    def eager(self) -> Tensor:
+        table = self.route.rulebook.table()
+        if self.route.input.is_padded:
+            return self._over_every_entry(table)
+        taps, windows = (table >= 0).nonzero().unbind(1)
+        return self._over_pairs(windows.int(), table[taps, windows])
+
+    def symbolic(self) -> Tensor:
+        route: Any = self.route
+        return self._over_every_entry(route.rulebook.table)
+
+    def _over_every_entry(self, table: Tensor) -> Tensor:
+        """Needs no count of the pairs."""
+        windows = torch.arange(table.shape[1], dtype=table.dtype, device=table.device).where(table >= 0, -1)
+        return self._over_pairs(windows.flatten(), table.flatten())
+
+    def _over_pairs(self, windows: Tensor, rows: Tensor) -> Tensor:
+        """Each pair of a window and a row, in the order of their taps. A pair of -1 is none."""
+        features, pooled = self.features, self.pooled
+        winners = segments_of(windows, features.shape[0]).argmax(take_rows(pooled.detach(), rows))
+        won = take_rows(winners, windows) == torch.arange(rows.shape[0], device=rows.device)[:, None]
+        shares = take_rows(widened(features), windows).where(won, 0)
+        both = segments_of(rows, pooled.shape[0]).sum(torch.cat([shares, won.to(shares.dtype)], 1))
+        sums, wins = both.tensor_split(2, 1)
+        return (sums / wins.detach().clamp(min=1)).to(features.dtype)
 
 
 class _Unpool(WindowedLayer):
@@ -60,6 +96,18 @@ class _Unpool(WindowedLayer):
     ) -> None:
         super().__init__(self._ndim, kernel_size, 1, 0, 1, indice_key, None, False, name, inverse=True)
 
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        return current().layer(self, self._run, input)
+
+    def _run(self, backend: Backend, x: SparseConvTensor) -> SparseConvTensor:
+        _check_features(type(self).__name__, x)
+        out, route = self._route(backend, x, self._plan_for(x))
+        out._features = backend.run(self._operation(x, route))
+        return out
+
+    def _operation(self, x: SparseConvTensor, route: Route) -> Operation:
+        raise NotImplementedError
+
     def _missing_key(self, x: SparseConvTensor) -> ValueError:
         return ValueError(
             f"{type(self).__name__} needs an earlier layer with its indice_key {self.indice_key!r}; "
@@ -74,23 +122,8 @@ class _SparseAvgUnpool(_Unpool):
     `indice_key`, with the same `kernel_size`.
     """
 
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        return current().layer(self, self._run, input)
-
-    def _run(self, backend: Backend, x: SparseConvTensor) -> SparseConvTensor:
-        _check_features(type(self).__name__, x)
-        out, route = self._route(backend, x, self._plan_for(x))
-        out._features = backend.run(AverageUnpool(x._features, route))
-        return out
-
-
-def to_winners(features: Tensor, pooled: Tensor, windows: Tensor, rows: Tensor) -> Tensor:
-    """Max unpooling, given each pair of a window and a row in the order of their taps. A pair of -1 is none."""
-    winners = segments_of(windows, len(features)).argmax(take_rows(pooled.detach(), rows))
-    won = take_rows(winners, windows) == torch.arange(len(rows), device=rows.device)[:, None]
-    shares = take_rows(widened(features), windows).where(won, 0)
-    sums, wins = segments_of(rows, len(pooled)).sum(torch.cat([shares, won.to(shares.dtype)], 1)).tensor_split(2, 1)
-    return (sums / wins.detach().clamp(min=1)).to(features.dtype)
+    def _operation(self, x: SparseConvTensor, route: Route) -> Operation:
+        return AverageUnpool(x._features, route)
 
 
 class _SparseMaxUnpool(_Unpool):
@@ -102,30 +135,19 @@ class _SparseMaxUnpool(_Unpool):
     `indice_key`, with the same `kernel_size`.
     """
 
-    @eager_only
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        out, route, pooled = self._undo(input)
-        table = route.rulebook.table()
-        taps, windows = (table >= 0).nonzero().unbind(1)
-        out._features = to_winners(input._features, pooled, windows.int(), table[taps, windows])
-        return out
-
-    def _undo(self, input: SparseConvTensor) -> tuple[SparseConvTensor, Route, Tensor]:
-        """The output, which still needs its features; the pool's route; and the features that the pool took."""
-        _check_features(type(self).__name__, input)
-        out, route = self._route(current(), input, self._plan_for(input))
-        features, pooled = input._features, input.indice_dict[self.indice_key]._pooled_features()
+    def _operation(self, x: SparseConvTensor, route: Route) -> Operation:
+        features, pooled = x._features, x.indice_dict[self.indice_key]._pooled_features(route.input.is_traced)
         if pooled is None:
             raise ValueError(
-                f"{type(self).__name__} needs indice_key {self.indice_key!r} to come from a SparseMaxPool that ran in "
-                "eager mode, on features that have not been edited in place since"
+                f"{type(self).__name__} needs indice_key {self.indice_key!r} to come from a SparseMaxPool, on features "
+                "that have not been edited in place since. A graph knows that only if the pool was compiled too"
             )
         if (features.shape[1], features.device) != (pooled.shape[1], pooled.device):
             raise ValueError(
                 f"the max pool with indice_key {self.indice_key!r} took {pooled.shape[1]} channels on {pooled.device}, "
                 f"but the input has {features.shape[1]} on {features.device}"
             )
-        return out, route, pooled
+        return MaxUnpool(features, route, pooled)
 
 
 class SparseAvgUnpool1d(_SparseAvgUnpool):
