@@ -118,7 +118,8 @@ class Tensor(HoldsFeatures):
     def _with(self, features: Features) -> Self:
         """A tensor on the same rows."""
         out = object.__new__(type(self))
-        out._features, out._manager, out._key, out._rows = features, self._manager, self._key, self._rows
+        out._features = features
+        out._manager, out._key, out._rows = self._manager, self._key, self._rows
         return out
 
     def _map(self, function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Self:
