@@ -3,6 +3,8 @@
 # make quick              the Python tests that are not marked slow
 # make docs               the generated reference and figure
 # make lint               ruff, mypy, clang-format and clang-tidy
+# make wheel              a wheel in dist/ for several PyTorch releases, which needs no compiler
+# make test-jetson        cross-compile for aarch64 and sm_87, and run the core's CPU tests under qemu
 # make test-stacks        the oldest and the newest Python, PyTorch and CUDA; needs micromamba
 
 PYTHON ?= python3
@@ -20,8 +22,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(shell echo 
 # The PyTorch that is tested on GPUs, or the last that PyPI has for a CUDA 12 toolkit.
 NVCC := $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc,$(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc))
 TORCH ?= $(if $(findstring release 12,$(shell $(NVCC) --version 2>&1)),torch==2.10.*,torch==2.11.*)
+WHEEL_TORCH ?= 2.11.0 2.16.0
 
-.PHONY: demo test quick docs lint lint-python lint-native build test-stacks test-older-stacks clean
+.PHONY: demo test quick docs lint lint-python lint-native build wheel test-jetson test-stacks test-older-stacks clean
 
 demo: build
 	$(BIN)/python -m spconv demo $(SCAN)
@@ -65,6 +68,12 @@ $(VENV)/.requirements: requirements-dev.txt
 	@echo "Installing $(TORCH) and the tools into $(VENV)"
 	$(PIP) '$(TORCH)' --requirement requirements-dev.txt
 	touch $@
+
+wheel: $(VENV)/.requirements
+	PATH=$(BIN):$$PATH MAX_JOBS=$(JOBS) bash .ci/wheel $(WHEEL_TORCH)
+
+test-jetson: $(VENV)/.requirements
+	PATH=$(BIN):$$PATH MAX_JOBS=$(JOBS) bash .ci/jetson
 
 test-stacks: test-older-stacks
 	bash .ci/stack newest

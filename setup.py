@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -20,6 +22,7 @@ from setuptools.errors import SetupError
 ROOT = Path(__file__).resolve().parent
 OLDEST_CAPABILITY = 75
 WITHOUT_A_GPU = "7.5;8.0+PTX;9.0"
+IN_A_WHEEL = [(7, 5), (8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (12, 0)]
 NAMED_ARCHITECTURES = {  # as PyTorch reads them
     "Kepler": "3.5+PTX",
     "Kepler+Tesla": "3.7",
@@ -80,7 +83,13 @@ def native_arch_list(nvcc: str) -> str:
     return ";".join(entries) or WITHOUT_A_GPU
 
 
-def cuda_options() -> dict[str, str]:
+def wheel_arch_list(nvcc: str) -> str:
+    """Every GPU that the toolkit knows, with PTX for later ones."""
+    known = toolkit_capabilities(nvcc)
+    return ";".join(f"{major}.{minor}" for major, minor in IN_A_WHEEL if (major, minor) in known) + "+PTX"
+
+
+def cuda_options(default_arch_list: Callable[[str], str] = native_arch_list) -> dict[str, str]:
     import torch
     from torch.utils.cpp_extension import CUDA_HOME
 
@@ -104,8 +113,8 @@ def cuda_options() -> dict[str, str]:
             "is the last for CUDA 12) and use pip's --no-build-isolation; or set SPCONV_CUDA=0 for the CPU only"
         )
 
-    arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    architectures = cmake_architectures(native_arch_list(nvcc) if arch_list in ("", "native") else arch_list)
+    arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or default_arch_list(nvcc)
+    architectures = cmake_architectures(native_arch_list(nvcc) if arch_list == "native" else arch_list)
     say(f"building with CUDA {toolkit} for {architectures}")
     return {"SPCONV_CUDA": "ON", "CMAKE_CUDA_COMPILER": nvcc, "CMAKE_CUDA_ARCHITECTURES": architectures}
 
@@ -123,12 +132,52 @@ def run_cmake(*arguments: str) -> None:
         raise SetupError("CMake failed; its own messages are above")
 
 
+def configure(folder: Path, options: dict[str, str]) -> None:
+    arguments = ["-S", str(ROOT), "-B", str(folder), "-GNinja", *(f"-D{k}={v}" for k, v in options.items())]
+
+    # The folder is kept for the next build, but CMake's cache does not survive a change of toolchain.
+    record = folder / "configure.txt"
+    if not record.exists() or record.read_text() != repr(arguments):
+        record.unlink(missing_ok=True)
+        run_cmake(*arguments, "--fresh")
+        record.write_text(repr(arguments))
+
+
+def build(folder: Path) -> None:
+    jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+    run_cmake("--build", str(folder), "--target", "_C", "--parallel", jobs)
+
+
+def copy_library(source: Path, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / source.name).unlink(missing_ok=True)  # a running process may have the old one mapped
+    shutil.copy(source, folder)
+
+
+def version_for_wheel(torch_folder: Path, cuda: str) -> str:
+    """The version of the PyTorch in this folder, if it can share a core that is built for this CUDA."""
+    described = runpy.run_path(str(torch_folder / "version.py"))
+    version = described["__version__"]
+    if tuple(map(int, version.split(".")[:2])) < (2, 7):
+        raise SetupError(f"a wheel serves PyTorch 2.7 and later, which have one C++ ABI, not {version}")
+    if str(described["cuda"]).split(".")[0] != cuda.split(".")[0]:
+        raise SetupError(f"the wheel is for CUDA {cuda}, but PyTorch {version} uses CUDA {described['cuda']}")
+    return version
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         try:
             import torch
         except ModuleNotFoundError as error:
             raise SetupError(f"a build without isolation needs PyTorch installed first ({error})") from error
+
+        folder = ROOT / os.environ.get("SPCONV_BUILD_DIR", "build/extension")
+        module = Path(self.get_ext_fullpath("spconv._C"))
+        torch_folders = os.environ.get("SPCONV_WHEEL_TORCH_DIRS")
+        if torch_folders:
+            self.build_for_wheel(folder, module, map(Path, torch_folders.split(os.pathsep)), torch.version.cuda)
+            return
 
         options = {
             "SPCONV_PYTHON": "ON",
@@ -139,23 +188,28 @@ class CMakeBuild(build_ext):
             "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
             **cuda_options(),
         }
-        folder = ROOT / os.environ.get("SPCONV_BUILD_DIR", "build/extension")
-        configure = ["-S", str(ROOT), "-B", str(folder), "-GNinja", *(f"-D{k}={v}" for k, v in options.items())]
-
-        # The folder is kept for the next build, but CMake's cache does not survive a change of toolchain.
-        record = folder / "configure.txt"
-        if not record.exists() or record.read_text() != repr(configure):
-            record.unlink(missing_ok=True)
-            run_cmake(*configure, "--fresh")
-            record.write_text(repr(configure))
-        jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
-        run_cmake("--build", str(folder), "--target", "_C", "--parallel", jobs)
-
-        module = Path(self.get_ext_fullpath("spconv._C"))
-        module.parent.mkdir(parents=True, exist_ok=True)
-        module.unlink(missing_ok=True)  # a running process may have the old one mapped
-        shutil.copy(folder / module.name, module)
+        configure(folder, options)
+        build(folder)
+        copy_library(folder / module.name, module.parent)
         module.with_name("_built_for.txt").write_text(torch.__version__)
+
+    def build_for_wheel(self, folder: Path, module: Path, torch_folders: Iterable[Path], cuda: str | None) -> None:
+        """The core once, and a binding for each PyTorch."""
+        options = {
+            "SPCONV_PYTHON": "ON",
+            "SPCONV_WHEEL": "ON",
+            "Python_EXECUTABLE": sys.executable,
+            "CMAKE_MAKE_PROGRAM": find_tool("ninja"),
+            **cuda_options(wheel_arch_list),
+        }
+        versions = {each: version_for_wheel(each, str(cuda)) for each in torch_folders}
+        configure(folder, options)
+        for torch_folder, version in versions.items():
+            say(f"building the binding for PyTorch {version}")
+            run_cmake(f"-DSPCONV_TORCH_DIR={torch_folder}", f"-DSPCONV_TORCH_VERSION={version}", str(folder))
+            build(folder)
+            copy_library(folder / module.name, module.parent / "_bindings" / version)
+        copy_library(folder / "libspconv.so", module.parent)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch  # loads the libraries that the module links to
 
+import spconv
+
 
 def _needs_rebuilding(cause: str) -> ImportError:
     return ImportError(
@@ -17,6 +19,18 @@ def _needs_rebuilding(cause: str) -> ImportError:
 _record = Path(__file__).with_name("_built_for.txt")
 if _record.exists() and (_built_for := _record.read_text()) != str(torch.__version__):
     raise _needs_rebuilding(f"spconv was built for PyTorch {_built_for}, but this is PyTorch {torch.__version__}")
+
+# A wheel has a binding for each of several releases, in folders named after them.
+_bindings = Path(__file__).with_name("_bindings")
+if _bindings.exists():
+    _versions = [path.name for path in _bindings.iterdir()]
+    if str(torch.__version__) not in _versions:
+        _served = ", ".join(sorted(_versions, key=torch.torch_version.TorchVersion))
+        raise _needs_rebuilding(
+            f"this wheel of spconv is for PyTorch {_served}, but this is PyTorch {torch.__version__}. "
+            "Install one of those, or build spconv"
+        )
+    spconv.__path__.append(str(_bindings / torch.__version__))
 
 try:
     import spconv._C as _C

@@ -98,3 +98,46 @@ def test_import_error_prints_the_command(tmp_path, monkeypatch, built_for, cause
     monkeypatch.setitem(sys.modules, "spconv._C", None)  # importing it now fails
     with pytest.raises(ImportError, match=f"{cause}.*\n.* pip install --no-build-isolation"):
         runpy.run_path(shutil.copy(spconv._native.__file__, str(tmp_path)))
+
+
+def test_a_wheel_has_the_gpus_that_the_toolkit_knows(options, tmp_path):
+    options("13.0", "13.0")
+    assert SETUP["wheel_arch_list"](str(tmp_path / "bin" / "nvcc")) == "7.5;8.0;8.6;8.9;9.0;10.0+PTX"
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda", "cause"),
+    [("2.6.0", "13.0", "2.7 and later"), ("2.10.0", "12.8", "uses CUDA 12.8"), ("2.11.0+cpu", None, "uses CUDA None")],
+)
+def test_a_wheel_refuses_a_pytorch_that_cannot_share_its_core(tmp_path, version, cuda, cause):
+    (tmp_path / "version.py").write_text(f"__version__ = {version!r}\ncuda = {cuda!r}\n")
+    with pytest.raises(SetupError, match=cause):
+        SETUP["version_for_wheel"](tmp_path, "13.0")
+
+
+@pytest.fixture
+def import_from_wheel(tmp_path, monkeypatch):
+    """Imports a stand-in for a wheel, whose bindings know their version, beside this version of PyTorch."""
+    for version in ("2.9.1+cu130", "2.11.0+cu130"):
+        (tmp_path / "_bindings" / version).mkdir(parents=True)
+        (tmp_path / "_bindings" / version / "_C.py").write_text(f"version = {version!r}")
+
+    def import_from_wheel(version):
+        monkeypatch.setattr("torch.__version__", version)
+        monkeypatch.setattr("spconv.__path__", [str(tmp_path)])
+        monkeypatch.delattr(spconv, "_C")
+        monkeypatch.delitem(sys.modules, "spconv._C")
+        return runpy.run_path(shutil.copy(spconv._native.__file__, str(tmp_path)))["_C"]
+
+    return import_from_wheel
+
+
+@pytest.mark.parametrize("version", ["2.9.1+cu130", "2.11.0+cu130"])
+def test_a_wheel_picks_the_binding(import_from_wheel, version):
+    assert import_from_wheel(version).version == version
+
+
+@pytest.mark.parametrize("version", ["2.10.0+cu130", "2.11.1+cu130", "2.11.0+cpu"])
+def test_a_wheel_names_the_releases_that_it_serves(import_from_wheel, version):
+    with pytest.raises(ImportError, match=r"for PyTorch 2\.9\.1\+cu130, 2\.11\.0\+cu130, but this is PyTorch 2\.1"):
+        import_from_wheel(version)
