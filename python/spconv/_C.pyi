@@ -48,6 +48,8 @@ class Sites:
     def indices(self) -> Tensor:
         """A fresh int32 copy, which has a version counter even under inference_mode."""
 
+def rows_and_shape(sites: Sites) -> tuple[int, list[int]]: ...
+
 class Rulebook:
     def __init__(self, sites: Sites, geometry: Geometry) -> None: ...
     @staticmethod

@@ -29,8 +29,14 @@ at::Tensor optional(const py::object& value, const char* name) {
 
 bool flag(const py::object& value) { return py::bool_(value); }
 
+template <class Body>
+at::Tensor without_gil(const Body& body) {
+  const py::gil_scoped_release release;
+  return body();
+}
+
 template <bool kHasEpilogue>
-at::Tensor run(py::handle operation) {
+PyObject* run_convolution(py::handle operation) {
   const Layer layer{SPCONV_FIELD(SPCONV_FIELD(operation, route), rulebook).template cast<std::shared_ptr<Rulebook>>(),
                     flag(SPCONV_FIELD(operation, inverse)),
                     flag(SPCONV_FIELD(operation, gather_scatter)),
@@ -52,25 +58,31 @@ at::Tensor run(py::handle operation) {
                     py::float_(SPCONV_FIELD(e, epsilon)),
                     flag(SPCONV_FIELD(e, relu))};
     const at::Tensor residual = optional(SPCONV_FIELD(e, residual), "the residual");
-    const py::gil_scoped_release release;
-    return conv_norm(layer, features, weight, bias, norm, residual);
+    return THPVariable_Wrap(without_gil([&] { return conv_norm(layer, features, weight, bias, norm, residual); }));
   } else {
-    const py::gil_scoped_release release;
-    return conv(layer, features, weight, bias);
+    return THPVariable_Wrap(without_gil([&] { return conv(layer, features, weight, bias); }));
   }
 }
 
-template <bool kHasEpilogue>
-PyObject* enter(PyObject* /*module*/, PyObject* operation) {
+PyObject* rows_and_shape(py::handle object) {
+  const auto& sites = object.cast<const Sites&>();
+  return py::make_tuple(sites.rows(), sites.grid().shape).release().ptr();
+}
+
+template <PyObject* (*kFunction)(py::handle)>
+PyObject* enter(PyObject* /*module*/, PyObject* argument) {
   try {
-    return THPVariable_Wrap(run<kHasEpilogue>(operation));
+    return kFunction(argument);
   } catch (...) {  // raised again inside pybind11, so that it becomes the same Python error as anywhere else
     const py::cpp_function raise([error = std::current_exception()] { std::rethrow_exception(error); });
     return PyObject_CallNoArgs(raise.ptr());
   }
 }
 
-PyMethodDef functions[] = {{"conv", enter<false>, METH_O, nullptr}, {"conv_norm", enter<true>, METH_O, nullptr}, {}};
+PyMethodDef functions[] = {{"conv", enter<run_convolution<false>>, METH_O, nullptr},
+                           {"conv_norm", enter<run_convolution<true>>, METH_O, nullptr},
+                           {"rows_and_shape", enter<rows_and_shape>, METH_O, nullptr},
+                           {}};
 }  // namespace
 
 void define_declared(PyObject* module) {

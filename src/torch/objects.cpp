@@ -21,7 +21,7 @@ PyObject* has_none(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t 
   const Owned state(names < 0 ? nullptr : PyObject_GenericGetDict(arguments[1], nullptr));
   if (!state) return nullptr;
   for (Py_ssize_t i = 0; i < names; ++i) {
-    PyObject* value = PyDict_GetItem(state.get(), PyTuple_GET_ITEM(arguments[0], i));
+    PyObject* value = PyDict_GetItemWithError(state.get(), PyTuple_GET_ITEM(arguments[0], i));  // a string has a hash
     if (value != nullptr && !(PyDict_Check(value) && PyDict_GET_SIZE(value) == 0)) Py_RETURN_FALSE;
   }
   Py_RETURN_TRUE;

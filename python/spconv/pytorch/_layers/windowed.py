@@ -17,7 +17,7 @@ from spconv.pytorch._ops.backend import Backend, note_read
 from spconv.pytorch._sparse.checks import check_taps
 from spconv.pytorch._sparse.entries import Entry, ImplicitGemmIndiceData, IndiceData
 from spconv.pytorch._sparse.sites import Forecast, Route, SiteSet
-from spconv.pytorch._sparse.window import Size, describe, expand_nd, one_tap, window_from_sizes
+from spconv.pytorch._sparse.window import Size, describe, expand_nd, one_tap, shared, window_from_sizes
 from spconv.pytorch._torch_compat import buffers_of, call_before_loading, state_to_pickle
 from spconv.pytorch.core import SparseConvTensor
 from spconv.pytorch.modules import SparseModule
@@ -165,6 +165,8 @@ class WindowedLayer(SparseModule):
         plan = self._plan
         if plan is None or plan.sizes != plan.live_sizes:
             plan = self.__dict__["_plan"] = Plan(self)
+            if not is_dynamo_compiling():
+                plan.window = shared(plan.window)
         return plan
 
     def _plan_for(self, x: SparseConvTensor) -> Plan:

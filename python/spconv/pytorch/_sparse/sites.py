@@ -84,8 +84,7 @@ class SiteSet:
 
     def __init__(self, native: _C.Sites, batch_size: int) -> None:
         self.native = native
-        self.rows = native.rows
-        self.shape = native.shape
+        self.rows, self.shape = _C.rows_and_shape(native)
         self.batch_size = batch_size
         self.samples: Any = None  # the toolbox's, once it has sorted the rows by sample
         self._rulebooks: dict[_C.Geometry, _C.Rulebook] = {}

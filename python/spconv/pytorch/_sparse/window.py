@@ -71,6 +71,12 @@ _interned = Window  # stored pickles call this
 
 
 @cache
+def shared(window: Window) -> Window:
+    """One object for all equal windows, which then compare by identity."""
+    return window
+
+
+@cache
 def geometry_of(window: Window) -> _C.Geometry:
     if max(abs(size) for sizes in window[1:] for size in sizes) >= 2**63:  # the core checks all that it can be told
         raise ValueError(f"a window's sizes must be below 2^31, got {describe(window)}")
