@@ -12,10 +12,10 @@ from spconv._demo.run import run_demo
 from spconv.pytorch._deploy.export import convert
 
 
-def _convert(source: Path, target: Path, axes: str) -> None:
+def _convert(source: Path, target: Path, axes: str, int8: bool) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-        capacities = convert(source, target, axes)
+        capacities = convert(source, target, axes, int8)
     print(f"wrote {target}, with these capacities:")
     for name, rows in capacities.items():
         print(f"{rows:10,}  {name}")
@@ -37,10 +37,11 @@ def _main(arguments: Sequence[str] | None = None) -> None:
     converter.add_argument("target", type=Path, metavar="TARGET", help="the file to write, of either kind")
     order = "the order of the coordinates, which a .onnx TARGET records (default: zyx)"
     converter.add_argument("--axes", choices=["zyx", "xyz"], default="zyx", help=order)
+    converter.add_argument("--fp16", action="store_true", help="leave out the int8 ranges of a .onnx SOURCE")
     args = parser.parse_args(arguments)
     try:
         if args.command == "convert":
-            _convert(args.source, args.target, args.axes)
+            _convert(args.source, args.target, args.axes, not args.fp16)
         else:
             run_demo(args.scan, args.plot, args.device, args.columns)
     except OSError as error:

@@ -318,6 +318,19 @@ def test_their_int8_layers_load_as_int8_and_convert_both_ways(device, path, file
         assert_same_results(interpret(path, x, rounds=False), expected, 10 * INT8_SHARE)
 
 
+@pytest.mark.filterwarnings("error")
+def test_their_ranges_can_be_left_out(device, path, file):
+    onnx.save(their_int8(up={"precision": "int8"}), path)
+    x = scan(1, device, torch.float16)
+    _main(["convert", str(path), str(file), "--fp16"])
+    for source in path, file:
+        assert_same_results(arrays(sp.load(source, device, int8=False)(x)), interpret(path, x, rounds=False), SHARE)
+    onnx.save(their_int8(), path)
+    _main(["convert", str(path), str(file)])
+    with pytest.raises(ValueError, match="int8 steps cannot be left out"):
+        sp.load(file, int8=False)
+
+
 def test_an_int8_model_keeps_its_integers_and_scales(device, path, file):
     def stored(model):
         sp.export(model, x, file, max_voxels=500)

@@ -133,7 +133,7 @@ def export_onnx(
     return _write_onnx(path, graph, axes)
 
 
-def convert(source: Path, target: Path, axes: str) -> dict[str, int]:
+def convert(source: Path, target: Path, axes: str, int8: bool) -> dict[str, int]:
     """From either kind of file to either, by their suffixes. Nothing runs, so it needs no example and no GPU."""
-    graph, path = read_graph(source), _target(target)
+    graph, path = read_graph(source, int8), _target(target)
     return _write_onnx(path, graph, axes) if is_onnx(target) else _write(path, graph)

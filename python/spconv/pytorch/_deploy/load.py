@@ -68,15 +68,17 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-def read_graph(path: Path) -> Graph:
+def read_graph(path: Path, int8: bool) -> Graph:
     path.open("rb").close()  # for Python's own errors, which name the file
     with at(path):
-        network = onnx_reader.read(path) if is_onnx(path) else reader.read(path)
+        network = onnx_reader.read(path, int8) if is_onnx(path) else reader.read(path)
+        if not int8 and any(node.scale for node in network.nodes):
+            raise ValueError("its int8 steps cannot be left out: only an ONNX file has fp16 weights for them")
     network.drop_unused()
     return network
 
 
-def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Loaded:
+def load(path: str | os.PathLike[str], device: torch.device | str = "cpu", *, int8: bool = True) -> Loaded:
     """Opens a file from `export` as a module of ordinary layers, in `eval()`, so that what is shipped can be checked.
 
     The module takes what the model took, with the same grid, batch size and dtype, and returns what it returned, as far
@@ -84,11 +86,12 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Lo
     sparse tensor. Its `capacities` are the file's, in the form that `capture` and `export` take.
 
     A file whose name ends in `.onnx` is read as NVIDIA's dialect for sparse networks. The module then takes an fp16
-    `SparseConvTensor` of one sample, and returns its one output or a list. Its int8 layers stay int8.
+    `SparseConvTensor` of one sample, and returns its one output or a list. Its int8 layers stay int8, or with
+    `int8=False` are fp16.
 
     Raises:
         ValueError: if the file is damaged, or of a later version.
     """
-    network = read_graph(Path(path))
+    network = read_graph(Path(path), int8)
     with torch.inference_mode(False):
         return Loaded(network).to(device).eval()

@@ -85,7 +85,8 @@ class _Operator:
         return torch.tensor([limit / LARGEST for limit in limits], dtype=torch.float32, device="cpu")
 
 
-def read(path: Path) -> Graph:
+def read(path: Path, int8: bool) -> Graph:
+    """Without `int8`, as an engine that is built for fp16 reads it."""
     onnx = import_onnx()
     from google.protobuf.message import DecodeError
 
@@ -105,11 +106,13 @@ def read(path: Path) -> Graph:
     outputs = [reader.value(output.name) for output in proto.output]
     if not outputs:
         raise ValueError("the network has no output")
-    if reader.left:
+    if int8 and reader.left:
         warnings.warn(f"{path}: these int8 nodes will be fp16: {'; '.join(reader.left)}", stacklevel=4)
     named = {"output": outputs[0]} if len(outputs) == 1 else {str(i): node for i, node in enumerate(outputs)}
     network = Graph(reader.assembly.nodes, named)
-    reader.quantize(network, fold(network))
+    origins = fold(network)
+    if int8:
+        reader.quantize(network, origins)
     return network
 
 
