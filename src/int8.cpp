@@ -57,7 +57,9 @@ void convolve_int8(const Context& context, const Convolution& conv, const int8_t
   const Product product{conv.inverse ? rulebook.reverse_table(context) : rulebook.table(), x,
                         Weight{weight, conv.dtype, conv.out_channels, rulebook.taps(), conv.in_channels, false, false},
                         y, parts};
-  require(!context.is_cuda(), "int8 runs only on the CPU");
+  if constexpr (cuda::kBuilt) {
+    if (context.is_cuda()) return cuda::multiply_int8(context, conv, product, scales);
+  }
   cpu::multiply_int8(context, product, scales);
 }
 

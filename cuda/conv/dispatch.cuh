@@ -17,6 +17,8 @@ constexpr auto element_of() {
     return detail::Half{};
   } else if constexpr (kMath == Math::kBFloat16) {
     return detail::BFloat16{};
+  } else if constexpr (kMath == Math::kInt8) {
+    return int8_t{};
   } else {
     static_assert(kMath == Math::kTf32 || kMath == Math::kFloat32);
     return float{};

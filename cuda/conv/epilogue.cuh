@@ -16,6 +16,7 @@ struct alignas(16) Affines {
     if (!problem.has_affine) return;
     for (int i = threadIdx.x; i < kColumns; i += threads) {
       of[i] = detail::affine_of<float>(problem.epilogue, min(first_column + i, problem.out_channels - 1));
+      of[i].scale *= problem.int8.input;
     }
   }
 };

@@ -8,7 +8,7 @@
 namespace spconv::cuda {
 
 // kFloat32 has fp32's accuracy: by multiply-adds, or on Hopper by six products of bf16 parts.
-enum class Math { kFloat16, kBFloat16, kTf32, kFloat32 };
+enum class Math { kFloat16, kBFloat16, kTf32, kFloat32, kInt8 };
 
 constexpr bool has_math(DType dtype) {
   switch (dtype) {
@@ -44,6 +44,8 @@ constexpr const char* name_of(Math math) {
       return "bf16";
     case Math::kTf32:
       return "TF32";
+    case Math::kInt8:
+      return "int8";
     case Math::kFloat32:
       break;
   }

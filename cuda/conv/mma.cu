@@ -1,9 +1,9 @@
-// The general kernel: 16-bit and TF32 through mma.sync, fp32 through plain multiply-adds in the same layout.
+// The general kernel: int8, 16 bits and TF32 through mma.sync, fp32 through plain multiply-adds in the same layout.
 //
 // A block owns 128 rows. It walks the taps that any of them uses, 64 bytes of channels to a stage, gathering with
 // zero-filling cp.async, and stores once.
 #include "conv/dispatch.cuh"
-#include "conv/epilogue.cuh"
+#include "conv/int8_epilogue.cuh"
 #include "conv/taps.cuh"
 #include "ptx/copy.cuh"
 #include "runtime/launch.h"
@@ -25,8 +25,8 @@ constexpr int kPieces = 4;  // of 16 bytes, in a row of a stage
 
 // sums += x[first_row...] weight[first_column...]^T over the first `pieces` of a stage. Columns follow the rows in it.
 template <Math kMath, int kRowTiles, int kTiles>
-__device__ __forceinline__ void multiply(float (&sums)[kRowTiles][kTiles][4], const float4* stage, int first_row,
-                                         int first_column, int pieces) {
+__device__ __forceinline__ void multiply(Sum<Element<kMath>> (&sums)[kRowTiles][kTiles][4], const float4* stage,
+                                         int first_row, int first_column, int pieces) {
   const int lane = threadIdx.x % 32;
   if constexpr (kMath == Math::kFloat32) {
 #pragma unroll 1
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   // Multiply.
   const int warp_row = threadIdx.x / 32 / kColumnWarps * 16 * kRowTiles;
   const int warp_column = threadIdx.x / 32 % kColumnWarps * 8 * kTiles;
-  float sums[kRowTiles][kTiles][4] = {};
+  Sum<T> sums[kRowTiles][kTiles][4] = {};
 #pragma unroll 1
   for (unsigned step = 0, pieces_left = row_pieces; step < loaded_steps; ++step) {
     wait_for_copies<kStages - 2>();
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
 
 void run_mma(const Context& context, const GatherGemm& problem, Math math, int columns) {
   void (*kernel)(GatherGemm) = nullptr;
-  with_math(math, [&](auto kMath) {
+  with_constant<Math::kFloat16, Math::kBFloat16, Math::kTf32, Math::kFloat32, Math::kInt8>(math, [&](auto kMath) {
     with_constant<16, 32, 64, 128>(
         columns, [&](auto kColumns) { kernel = mma_kernel<decltype(kMath)::value, decltype(kColumns)::value>; });
   });

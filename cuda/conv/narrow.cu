@@ -1,4 +1,4 @@
-// The kernel for narrow 16-bit layers, which are bound by indices and gathers, not by arithmetic.
+// The kernel for narrow layers in int8 or 16 bits, which are bound by indices and gathers, not by arithmetic.
 //
 // All the weights sit in shared memory, and warps work alone, 32 rows at a time, with no barrier. The reduction runs
 // over [tap, channel] in pieces of 8 or 16 bytes, four to a step, so that with few channels one step covers several
@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "conv/dispatch.cuh"
-#include "conv/epilogue.cuh"
+#include "conv/int8_epilogue.cuh"
 #include "ptx/copy.cuh"
 #include "runtime/launch.h"
 
@@ -21,7 +21,7 @@ constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
 constexpr int kWarpRows = 32;
 
-constexpr int piece_words(int in_channels) { return in_channels % 8 == 0 ? 4 : 2; }
+constexpr int piece_words(int row_bytes) { return row_bytes % 16 == 0 ? 4 : 2; }
 
 // Lane 4g + t ends with kColumns / 8 adjacent channels, from g times that on, of rows 8t to 8t + 7.
 template <class T, int kColumns>
@@ -65,6 +65,68 @@ __device__ __forceinline__ void store(const GatherGemm& problem, const float (&s
   }
 }
 
+template <class T, int kColumns>
+__device__ __forceinline__ void store(const GatherGemm& problem, const int32_t (&sums)[kColumns / 16][4][4],
+                                      int first_position, const Affines<kColumns>& affines) {
+  constexpr int kPairs = kColumns / 16;
+  using Bytes = std::conditional_t<kPairs == 1, uint16_t, std::conditional_t<kPairs == 2, uint32_t, uint64_t>>;
+  const int column = threadIdx.x % 32 / 4 * 2 * kPairs;
+  if (column >= problem.y_pitch) return;
+  int rows[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) rows[i] = row_at(problem, first_position + 8 * (threadIdx.x % 4) + i);
+  const auto offset_of = [&](int i) { return int64_t{rows[i]} * problem.y_pitch + column; };
+  float values[8][kPairs][2];
+  const auto for_each_pair = [&](const auto& visit) {
+#pragma unroll
+    for (int i = 0; i < 8 * kPairs; ++i) visit(values[i % 8][i / 8], i % 8, i / 8);
+  };
+  for_each_pair([&](float* pair, int i, int m) {
+    scale_pair(pair, sums[m][i % 4][i / 4], sums[m][i % 4][2 + i / 4], affines.of + column + 2 * m);
+  });
+
+  if (const auto* residual = static_cast<const int8_t*>(problem.epilogue.residual)) {
+    if (problem.int8.residual != 0) {
+      Bytes bytes[8] = {};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (rows[i] < problem.rows) bytes[i] = *reinterpret_cast<const Bytes*>(residual + offset_of(i));
+      }
+      for_each_pair(
+          [&](float* pair, int i, int m) { add_int8_pair(problem, pair, uint64_t{bytes[i]} >> 32 * (m / 2), m % 2); });
+    } else {
+      with_float_type(problem, [&](auto zero) {
+        for_each_pair([&](float* pair, int i, int m) {
+          ResidualPair<decltype(zero)> addend;
+          addend.load(problem, rows[i], column + 2 * m);
+          addend.add_to(pair);
+        });
+      });
+    }
+  }
+
+  if (problem.int8.output_reciprocal != 0) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      uint64_t bytes = 0;
+#pragma unroll
+      for (int m = 0; m < kPairs; m += 2) {
+        bytes |= uint64_t{quantize_pairs(problem, values[i][m], values[i][(m + 1) % kPairs])} << 16 * m;
+      }
+      if (rows[i] < problem.rows) *reinterpret_cast<Bytes*>(static_cast<int8_t*>(problem.y) + offset_of(i)) = bytes;
+    }
+    return;
+  }
+  with_float_type(problem, [&](auto zero) {
+    using F = decltype(zero);
+    for_each_pair([&](float* pair, int i, int m) {
+      if (problem.epilogue.relu) apply_relu(pair);
+      if (rows[i] >= problem.rows) return;
+      reinterpret_cast<detail::Pack<F, 2>*>(static_cast<F*>(problem.y) + offset_of(i))[m] = {F(pair[0]), F(pair[1])};
+    });
+  });
+}
+
 // Each round, a block takes `warps` adjacent tiles of 32 rows. With kMasked, a tile skips the steps whose taps it
 // lacks.
 template <class T, int kWords, int kColumns, bool kMasked>
@@ -86,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
   const int lane = threadIdx.x % 32;
   const int g = lane / 4;
   const int t = lane % 4;
-  const int row_bytes = 2 * problem.in_channels;
+  const int row_bytes = sizeof(T) * problem.in_channels;
   const int row_pieces = row_bytes / kPieceBytes;
   const int pieces = problem.taps * row_pieces;
   const int steps = ceil_div(pieces, 4);
@@ -150,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
 
   // For each tile: gather a batch, fetch the next one's sources, multiply; then store.
   for (; tile < tiles; tile += stride) {
-    float sums[kTiles][4][4] = {};
+    Sum<T> sums[kTiles][4][4] = {};
     const int next_tile = tile + stride;
     const uint32_t next_mask = mask_of(next_tile);
 #pragma unroll 1
@@ -193,25 +255,27 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
 }
 }  // namespace
 
-int narrow_shared_bytes(int taps, int in_channels, int columns) {
-  return detail::round_up(taps * in_channels, 8 * piece_words(in_channels)) * columns * 2;
+int narrow_shared_bytes(int taps, int row_bytes, int columns) {
+  return detail::round_up(taps * row_bytes, 16 * piece_words(row_bytes)) * columns;
 }
 
 void run_narrow(const Context& context, const GatherGemm& problem, Math math, int columns) {
   // Masking takes a bit for each tap and each step.
-  const int steps = ceil_div(problem.taps * problem.in_channels, 8 * piece_words(problem.in_channels));
+  const int row_bytes = problem.in_channels * (math == Math::kInt8 ? 1 : 2);
+  const int steps = ceil_div(problem.taps * row_bytes, 16 * piece_words(row_bytes));
   const bool masked = problem.masks != nullptr && problem.taps <= 32 && steps <= 32;
   void (*kernel)(GatherGemm, int) = nullptr;
-  with_16_bit_math(math, [&](auto kMath) {
-    with_constant<2, 4>(piece_words(problem.in_channels), [&](auto kWords) {
+  with_constant<Math::kFloat16, Math::kBFloat16, Math::kInt8>(math, [&](auto kMath) {
+    with_constant<2, 4>(piece_words(row_bytes), [&](auto kWords) {
       with_constant<16, 32, 64>(columns, [&](auto kColumns) {
         using T = Element<decltype(kMath)::value>;
-        kernel = masked ? narrow_kernel<T, decltype(kWords)::value, decltype(kColumns)::value, true>
-                        : narrow_kernel<T, decltype(kWords)::value, decltype(kColumns)::value, false>;
+        constexpr int kPieceWords = sizeof(T) == 1 ? 4 : decltype(kWords)::value;  // int8 rows are whole pieces
+        kernel = masked ? narrow_kernel<T, kPieceWords, decltype(kColumns)::value, true>
+                        : narrow_kernel<T, kPieceWords, decltype(kColumns)::value, false>;
       });
     });
   });
-  const int shared_bytes = narrow_shared_bytes(problem.taps, problem.in_channels, columns);
+  const int shared_bytes = narrow_shared_bytes(problem.taps, row_bytes, columns);
   const int64_t tiles = ceil_div(problem.positions(), kWarpRows);
   const int64_t blocks = std::min<int64_t>(ceil_div(tiles, 4), device_of(context).multiprocessors);
   const int64_t rounds = ceil_div(tiles, blocks * kWarps);

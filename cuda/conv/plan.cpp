@@ -8,7 +8,9 @@
 #include "conv/weights.h"
 #include "dataflow.h"
 #include "implied.h"
+#include "int8_layer.h"
 #include "portable/portable.h"
+#include "require.h"
 #include "runtime/launch.h"
 #include "tuning.h"
 
@@ -28,23 +30,22 @@ const char* name_of(Variant variant) {
 
 int narrow_pitch(int in_channels) { return round_up(in_channels, 4); }
 
-bool narrow_fits(const Device& device, int taps, int in_channels, int out_channels) {
+bool narrow_fits(const Device& device, int taps, int row_bytes, int out_channels) {
   constexpr int kStaticBytes = 2048;
-  return in_channels <= 64 && out_channels <= 64 &&
-         narrow_shared_bytes(taps, narrow_pitch(in_channels), width_for(out_channels)) <=
-             device.shared_bytes - kStaticBytes;
+  return row_bytes <= 128 && out_channels <= 64 &&
+         narrow_shared_bytes(taps, row_bytes, width_for(out_channels)) <= device.shared_bytes - kStaticBytes;
 }
 
 // The choices for one product. The variant and the splits bear on its bits, so they look at neither the row order nor
 // a capacity.
 class Planner {
  public:
-  Planner(const Context& context, const Convolution& conv, const Product& product, Kernel kernel)
+  Planner(const Context& context, const Convolution& conv, const Product& product, Kernel kernel, Math math)
       : conv_(conv),
         table_(product.table),
         in_(product.weight.in_channels),
         out_(product.weight.out_channels),
-        math_(math_of(conv)),
+        math_(math),
         multiprocessors_(conv.tiling.multiprocessors > 0 ? conv.tiling.multiprocessors
                                                          : device_of(context).multiprocessors),
         variant_(variant_of(kernel)),
@@ -80,7 +81,8 @@ class Planner {
     double microseconds;
   };
 
-  int row_bytes() const { return in_ * size_of(conv_.dtype); }
+  int value_bytes() const { return math_ == Math::kInt8 ? 1 : size_of(conv_.dtype); }
+  int row_bytes() const { return in_ * value_bytes(); }
 
   int64_t likely_rows() const {
     return table_.count() ? std::llround(static_cast<double>(table_.rows()) * kCapacityInUse) : table_.rows();
@@ -91,12 +93,11 @@ class Planner {
     if (kernel == Kernel::kMma) return Variant::kMma;
     if (math_ == Math::kFloat32) return Variant::kFp32;
     const bool few_channels = std::max(in_, out_) <= kManyTapsChannels;
-    return math_ != Math::kTf32 && few_channels && table_.taps() >= kLeastManyTaps ? Variant::kManyTaps
-                                                                                   : Variant::kWgmma;
+    return value_bytes() == 2 && few_channels && table_.taps() >= kLeastManyTaps ? Variant::kManyTaps : Variant::kWgmma;
   }
 
   Splitting splitting_of() const {
-    if (variant_ != Variant::kWgmma && variant_ != Variant::kFp32) return {};
+    if (math_ == Math::kInt8 || (variant_ != Variant::kWgmma && variant_ != Variant::kFp32)) return {};
     // A slab of an implied table must give the bits of the whole, and with so many taps it might be small enough.
     if (kLeastSlabEntries / table_.taps() < multiprocessors_ * Splitting::kRows / 2) return {};
     const bool fp32 = variant_ == Variant::kFp32;
@@ -134,7 +135,7 @@ class Planner {
   double microseconds(Tile tile, bool sorted) const {
     const int parts = splits();
     const double full_tile = ceil_div(table_.taps(), parts) * tap_cycles(tile);
-    const int stored_bytes = tile.rows * tile.columns * (parts > 1 ? 4 : size_of(conv_.dtype));
+    const int stored_bytes = tile.rows * tile.columns * (parts > 1 ? 4 : value_bytes());
     const double store = kStoreCycles + stored_bytes / kStoredBytesPerCycle;
     const int blocks = std::max(1, multiprocessors_ / ceil_div(out_, tile.columns));
     const double rounds = static_cast<double>(ceil_div(likely_rows(), tile.rows) * parts) / blocks;
@@ -163,6 +164,7 @@ class Planner {
     }
     const double per_cycle = math_ == Math::kFloat32 ? kMultiplyAddsPerCycleInFp32
                              : math_ == Math::kTf32  ? kMultiplyAddsPerCycleInTf32
+                             : math_ == Math::kInt8  ? 2 * kMultiplyAddsPerCycleIn16Bits
                                                      : kMultiplyAddsPerCycleIn16Bits;
     const double work = static_cast<double>(table_.rows()) * table_.taps() * in_ * round_up(out_, 16);
     const double share = variant_ == Variant::kNarrow ? kNarrowTimeSavedBySorting : 1 - kTapsLeftBySorting;
@@ -217,18 +219,24 @@ Kernel fused_kernel(const Context& context, const Convolution& conv, int in_chan
       return in_channels > kMostMmaTf32Channels ? wide : Kernel::kMma;
     case Math::kFloat16:
     case Math::kBFloat16:
+    case Math::kInt8:
       break;
   }
   const bool narrow = conv.kernel == Kernel::kNarrow || in_channels <= kMostNarrowChannels;
-  return narrow && narrow_fits(device, conv.rulebook->taps(), in_channels, out_channels) ? Kernel::kNarrow : wide;
+  return narrow && narrow_fits(device, conv.rulebook->taps(), 2 * narrow_pitch(in_channels), out_channels)
+             ? Kernel::kNarrow
+             : wide;
 }
 
-void fused(const Context& context, const Convolution& conv, const Product& product, Kernel kernel) {
+namespace {
+// The operands of int8 are whole pieces in plain order, so none is copied.
+void plan_and_run(const Context& context, const Convolution& conv, const Product& product, Kernel kernel, Math math,
+                  const Int8Scales& int8) {
   // Choose.
   const Table& table = product.table;
   const int in = product.weight.in_channels;
   const int out = product.weight.out_channels;
-  const Planner plan(context, conv, product, kernel);
+  const Planner plan(context, conv, product, kernel, math);
   const Table::Sorted* sorted = plan.sorted_rows(context);
   const Tile tile = plan.tile(sorted != nullptr);
   print_choice("product", table.rows(), table.taps(), in, out, name_of(plan.variant()), " in ", name_of(plan.math()),
@@ -273,12 +281,31 @@ void fused(const Context& context, const Convolution& conv, const Product& produ
                      product.epilogue,
                      has_affine(product.epilogue),
                      splitting};
+  problem.int8 = int8;
   problem.epilogue.residual = residual.on(context);
 
   // Launch.
   run(context, problem, plan, tile);
   add_splits(context, problem, plan.math());
   if (padded_y) copy_columns(context, conv.dtype, table.rows(), problem.y, y_pitch, product.y, out);
+}
+}  // namespace
+
+void fused(const Context& context, const Convolution& conv, const Product& product, Kernel kernel) {
+  plan_and_run(context, conv, product, kernel, math_of(conv), {});
+}
+
+void multiply_int8(const Context& context, const Convolution& conv, const Product& product, const Int8Scales& scales) {
+  const Device& device = device_of(context);
+  require(device.capability >= 80,
+          "int8 needs compute capability 8.0 or later, but the code that this GPU runs is for ", device.capability / 10,
+          ".", device.capability % 10);
+  Kernel kernel = device.has_wgmma && conv.kernel != Kernel::kMma ? Kernel::kWgmma : Kernel::kMma;
+  const bool narrow =
+      conv.kernel == Kernel::kNarrow || (conv.kernel == Kernel::kAuto && conv.in_channels <= 2 * kMostNarrowChannels);
+  if (narrow && narrow_fits(device, product.table.taps(), conv.in_channels, conv.out_channels))
+    kernel = Kernel::kNarrow;
+  plan_and_run(context, conv, product, kernel, Math::kInt8, scales);
 }
 
 }  // namespace spconv::cuda

@@ -3,7 +3,7 @@
 
 #include "conv/math.h"
 #include "dataflow.h"
-#include "portable/portable.h"
+#include "portable/int8.h"
 
 namespace spconv::cuda {
 
@@ -41,6 +41,7 @@ struct GatherGemm {
   Epilogue epilogue;
   bool has_affine = false;  // the epilogue has a bias or a norm
   Splitting splitting{};    // for run_wgmma and run_fp32
+  detail::Int8Scales int8{};
 
   // Sorting moves the padding anywhere.
   int64_t positions() const { return order != nullptr ? pitch : rows; }
@@ -64,7 +65,7 @@ inline constexpr Tile kFp32Tiles[] = {{128, 16}, {128, 32}, {128, 64}, {128, 96}
 inline constexpr Tile kManyTapsTiles[] = {{256, 32}, {256, 64}};
 constexpr int kManyTapsChannels = 64;  // the most that come in
 
-int narrow_shared_bytes(int taps, int in_channels, int columns);
+int narrow_shared_bytes(int taps, int row_bytes, int columns);
 void run_narrow(const Context& context, const GatherGemm& problem, Math math, int columns);
 void run_mma(const Context& context, const GatherGemm& problem, Math math, int columns);
 

@@ -1,4 +1,4 @@
-// The Hopper kernel for wide layers in 16 bits or TF32: persistent and warp-specialised.
+// The Hopper kernel for wide layers in int8, 16 bits or TF32: persistent and warp-specialised.
 //
 // A stage is 128 bytes of one tap, in two swizzled panels: rows of x by cp.async, and the weights by TMA. Each consumer
 // takes half of the tile's rows, and skips the taps that its half lacks. Gathering runs on into the next tile while
@@ -8,6 +8,7 @@
 #include <string>
 
 #include "conv/dispatch.cuh"
+#include "conv/int8_epilogue.cuh"
 #include "conv/persistent.cuh"
 #include "runtime/launch.h"
 
@@ -34,7 +35,7 @@ __device__ __forceinline__ void consume_tile(const GatherGemm& problem, const Sc
   const int first_row = half * (kRows / kConsumers);
   int rows[kRowTiles][2];
   find_rows(problem, tile.first_position + first_row, rows);
-  float sums[kRowTiles][kColumns / 8][4] = {};
+  Sum<T> sums[kRowTiles][kColumns / 8][4] = {};
 #pragma unroll
   for (int m = 0; m < kRowTiles; ++m) pin(sums[m]);
 
@@ -81,7 +82,9 @@ __device__ __forceinline__ void consume_tile(const GatherGemm& problem, const Sc
   // Store.
 #pragma unroll
   for (int m = 0; m < kRowTiles; ++m) pin(sums[m]);
-  if (schedule.is_split()) return store_split(problem, sums, rows, tile.split, schedule.first_column());
+  if constexpr (std::is_same_v<Sum<T>, float>) {
+    if (schedule.is_split()) return store_split(problem, sums, rows, tile.split, schedule.first_column());
+  }
   finish<T>(problem, sums, rows, schedule.first_column(), affines.of);
 }
 
@@ -152,8 +155,10 @@ decltype(&cuTensorMapEncodeTiled) tensor_map_encoder() {
 // The TMA tensor map of the weight, whose boxes land as swizzled panels.
 template <class T>
 CUtensorMap map_weights(const Context& context, const GatherGemm& problem, int columns) {
-  static_assert(sizeof(T) == 2 || sizeof(T) == 4);
-  constexpr auto kType = sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  static_assert(sizeof(T) <= 4);
+  constexpr auto kType = sizeof(T) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                         : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                          : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto size = [](int value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t sizes[] = {size(problem.in_channels), size(problem.taps), size(problem.out_channels)};
   const cuuint64_t strides[] = {sizeof(T) * sizes[0], sizeof(T) * sizes[0] * sizes[1]};
@@ -177,7 +182,7 @@ CUtensorMap map_weights(const Context& context, const GatherGemm& problem, int c
 
 void run_wgmma(const Context& context, const GatherGemm& problem, Math math, Tile tile, int multiprocessors) {
   with_tile<kWgmmaTiles>(tile, [&](auto rows, auto columns) {
-    with_constant<Math::kFloat16, Math::kBFloat16, Math::kTf32>(math, [&](auto kMath) {
+    with_constant<Math::kFloat16, Math::kBFloat16, Math::kTf32, Math::kInt8>(math, [&](auto kMath) {
       using T = Element<decltype(kMath)::value>;
       constexpr int kRows = decltype(rows)::value;
       constexpr int kColumns = decltype(columns)::value;

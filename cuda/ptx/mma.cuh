@@ -13,6 +13,10 @@ namespace spconv::cuda {
 using detail::BFloat16;
 using detail::Half;
 
+// The type that the matrix instructions sum products of T in.
+template <class T>
+using Sum = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
+
 // Four 8x8 matrices of 16-bit values; lanes 8i to 8i + 7 give the row addresses of matrix i.
 __device__ __forceinline__ void load_matrices(uint32_t (&r)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -52,6 +56,14 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
     SPCONV_MMA("m16n8k8", "tf32");
   }
 #undef SPCONV_MMA
+}
+
+template <class T>
+__device__ __forceinline__ void mma(int32_t (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  static_assert(std::is_same_v<T, int8_t>);
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // Keeps NaN, as fmaxf would not.

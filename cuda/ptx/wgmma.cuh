@@ -58,6 +58,12 @@ __device__ __forceinline__ void pin(float (&sum)[kTiles][4]) {
   for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+f"(sum[i / 4][i % 4])::"memory");
 }
 
+template <int kTiles>
+__device__ __forceinline__ void pin(int32_t (&sum)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+r"(sum[i / 4][i % 4])::"memory");
+}
+
 // Likewise, keeps it from finishing an operand in registers after the instructions have begun.
 template <int kCount>
 __device__ __forceinline__ void pin(uint32_t (&operands)[kCount][4]) {
@@ -78,29 +84,35 @@ __device__ __forceinline__ void pin(uint32_t (&operands)[kCount][4]) {
   SPCONV_NAMES_128                                                                   \
   ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81" \
   ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
-#define SPCONV_TILE(i) "+f"(sum[i][0]), "+f"(sum[i][1]), "+f"(sum[i][2]), "+f"(sum[i][3])
-#define SPCONV_TILES(i) SPCONV_TILE(i), SPCONV_TILE(i + 1), SPCONV_TILE(i + 2), SPCONV_TILE(i + 3)
-#define SPCONV_SUMS_16 SPCONV_TILE(0), SPCONV_TILE(1)
-#define SPCONV_SUMS_32 SPCONV_TILES(0)
-#define SPCONV_SUMS_64 SPCONV_SUMS_32, SPCONV_TILES(4)
-#define SPCONV_SUMS_96 SPCONV_SUMS_64, SPCONV_TILES(8)
-#define SPCONV_SUMS_128 SPCONV_SUMS_96, SPCONV_TILES(12)
-#define SPCONV_SUMS_192 SPCONV_SUMS_128, SPCONV_TILES(16), SPCONV_TILES(20)
+#define SPCONV_TILE(c, i) c(sum[i][0]), c(sum[i][1]), c(sum[i][2]), c(sum[i][3])
+#define SPCONV_TILES(c, i) SPCONV_TILE(c, i), SPCONV_TILE(c, i + 1), SPCONV_TILE(c, i + 2), SPCONV_TILE(c, i + 3)
+#define SPCONV_SUMS_16(c) SPCONV_TILE(c, 0), SPCONV_TILE(c, 1)
+#define SPCONV_SUMS_32(c) SPCONV_TILES(c, 0)
+#define SPCONV_SUMS_64(c) SPCONV_SUMS_32(c), SPCONV_TILES(c, 4)
+#define SPCONV_SUMS_96(c) SPCONV_SUMS_64(c), SPCONV_TILES(c, 8)
+#define SPCONV_SUMS_128(c) SPCONV_SUMS_96(c), SPCONV_TILES(c, 12)
+#define SPCONV_SUMS_192(c) SPCONV_SUMS_128(c), SPCONV_TILES(c, 16), SPCONV_TILES(c, 20)
 #define SPCONV_WGMMA(n, k, type, transposes)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." type "." type " {" SPCONV_NAMES_##n \
                "}, %0, %1, 1, 1, 1" transposes ";"                                                       \
-               : "+l"(a), "+l"(b), SPCONV_SUMS_##n)
-#define SPCONV_DEFINE_WGMMA(n)                                                                \
-  template <class T, bool kTransposed>                                                        \
-  __device__ __forceinline__ void wgmma(float(&sum)[n / 8][4], uint64_t a, uint64_t b) {      \
-    constexpr bool kHalf = std::is_same_v<T, Half>, kBrain = std::is_same_v<T, BFloat16>;     \
-    static_assert(kHalf || kBrain || std::is_same_v<T, float>);                               \
-    static_assert(kHalf || kBrain || !kTransposed, "only 16-bit operands can be transposed"); \
-    if constexpr (kHalf && kTransposed) SPCONV_WGMMA(n, 16, "f16", ", 1, 1");                 \
-    if constexpr (kHalf && !kTransposed) SPCONV_WGMMA(n, 16, "f16", ", 0, 0");                \
-    if constexpr (kBrain && kTransposed) SPCONV_WGMMA(n, 16, "bf16", ", 1, 1");               \
-    if constexpr (kBrain && !kTransposed) SPCONV_WGMMA(n, 16, "bf16", ", 0, 0");              \
-    if constexpr (!kHalf && !kBrain) SPCONV_WGMMA(n, 8, "tf32", "");                          \
+               : "+l"(a), "+l"(b), SPCONV_SUMS_##n("+f"))
+#define SPCONV_DEFINE_WGMMA(n)                                                                             \
+  template <class T, bool kTransposed>                                                                     \
+  __device__ __forceinline__ void wgmma(float(&sum)[n / 8][4], uint64_t a, uint64_t b) {                   \
+    constexpr bool kHalf = std::is_same_v<T, Half>, kBrain = std::is_same_v<T, BFloat16>;                  \
+    static_assert(kHalf || kBrain || std::is_same_v<T, float>);                                            \
+    static_assert(kHalf || kBrain || !kTransposed, "only 16-bit operands can be transposed");              \
+    if constexpr (kHalf && kTransposed) SPCONV_WGMMA(n, 16, "f16", ", 1, 1");                              \
+    if constexpr (kHalf && !kTransposed) SPCONV_WGMMA(n, 16, "f16", ", 0, 0");                             \
+    if constexpr (kBrain && kTransposed) SPCONV_WGMMA(n, 16, "bf16", ", 1, 1");                            \
+    if constexpr (kBrain && !kTransposed) SPCONV_WGMMA(n, 16, "bf16", ", 0, 0");                           \
+    if constexpr (!kHalf && !kBrain) SPCONV_WGMMA(n, 8, "tf32", "");                                       \
+  }                                                                                                        \
+  template <class T, bool kTransposed>                                                                     \
+  __device__ __forceinline__ void wgmma(int32_t(&sum)[n / 8][4], uint64_t a, uint64_t b) {                 \
+    static_assert(std::is_same_v<T, int8_t> && !kTransposed);                                              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" SPCONV_NAMES_##n "}, %0, %1, 1;" \
+                 : "+l"(a), "+l"(b), SPCONV_SUMS_##n("+r"));                                               \
   }
 
 // sum[64, n] += a[64, k] b[k, n], where k values fill 32 bytes. T = float multiplies in TF32, and truncates.
@@ -113,15 +125,15 @@ SPCONV_DEFINE_WGMMA(192)
 // In two instructions: a single one would need more registers than a block of four warpgroups is launched with.
 // Either way round, the second half of b begins 128 panel rows on: one operand of 128 rows, or two panels of 64.
 template <class T, bool kTransposed>
-__device__ __forceinline__ void wgmma(float (&sum)[32][4], uint64_t a, uint64_t b) {
-  wgmma<T, kTransposed>(*reinterpret_cast<float(*)[16][4]>(sum), a, b);
-  wgmma<T, kTransposed>(*reinterpret_cast<float(*)[16][4]>(sum + 16), a, advanced(b, 128 * kPanelRowBytes));
+__device__ __forceinline__ void wgmma(Sum<T> (&sum)[32][4], uint64_t a, uint64_t b) {
+  wgmma<T, kTransposed>(*reinterpret_cast<Sum<T>(*)[16][4]>(sum), a, b);
+  wgmma<T, kTransposed>(*reinterpret_cast<Sum<T>(*)[16][4]>(sum + 16), a, advanced(b, 128 * kPanelRowBytes));
 }
 
 #define SPCONV_WGMMA_FROM_REGISTERS(n, a_names, type, transposed)                                               \
   asm volatile("{ .reg .pred add; setp.ne.s32 add, %1, 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type \
                "." type " {" SPCONV_NAMES_##n "}, {" a_names "}, %0, add, 1, 1, " transposed "; }"              \
-               : "+l"(b), "+r"(add), SPCONV_SUMS_##n                                                            \
+               : "+l"(b), "+r"(add), SPCONV_SUMS_##n("+f")                                                      \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 #define SPCONV_DEFINE_WGMMA_FROM_REGISTERS(n, a_names)                                                       \
   template <class T, bool kTransposed>                                                                       \

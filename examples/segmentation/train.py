@@ -61,8 +61,6 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--seed and --workers must not be negative")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
-    if args.int8 and args.device == "cuda":
-        parser.error("int8 runs only on the CPU: train without --int8, then run again with --int8 --device cpu")
     return args
 
 

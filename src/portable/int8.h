@@ -20,7 +20,7 @@ SPCONV_HD float scaled_sum(int32_t sum, float scale, float shift) {
   return fmaf(static_cast<float>(sum), scale, shift);
 }
 
-SPCONV_HD float with_residual(float value, int8_t residual, float scale) {
+SPCONV_HD float with_residual(float value, int residual, float scale) {
   return fmaf(static_cast<float>(residual), scale, value);
 }
 

@@ -57,7 +57,6 @@ template <class From, class To>
 void convert(const Context& context, const Quantization& matrix, float factor, const From* x, To* y) {
   require(matrix.rows >= 0 && matrix.channels >= 0, "a matrix cannot have ", matrix.rows, " rows and ", matrix.channels,
           " channels");
-  require(!context.is_cuda(), "int8 runs only on the CPU");
   require_scale("the scale", matrix.scale);
   const int64_t size = matrix.rows * matrix.channels;
   require_aligned_array("x", x, size);

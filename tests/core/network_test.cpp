@@ -249,7 +249,6 @@ TEST_P(NetworkTest, EqualsBruteForceOnEveryCount) {
 }
 
 TEST_P(NetworkTest, Int8EqualsBruteForce) {
-  if (context.is_cuda()) GTEST_SKIP() << "int8 runs only on the CPU";
   const auto round_to = [](double scale, double value) {
     return std::clamp(std::nearbyint(value / scale), -127.0, 127.0) * scale;
   };

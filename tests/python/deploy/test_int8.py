@@ -32,11 +32,6 @@ pytestmark = pytest.mark.slow
 ROUNDING = 0.05  # of a result's norm, after a dozen layers with random weights
 
 
-@pytest.fixture
-def device():
-    return "cpu"
-
-
 def scan(seed=0, device="cpu", channels=16, dtype=torch.float32, **sizes):
     torch.manual_seed(seed)
     return sparse(random_sites(**sizes, device=device, seed=seed), channels, dtype)

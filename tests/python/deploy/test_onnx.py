@@ -302,7 +302,6 @@ def their_int8(**changes):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("device", ["cpu"])
 def test_their_int8_layers_load_as_int8_and_convert_both_ways(device, path, file):
     onnx.save(their_int8(), path)
     x, back = scan(1, device, torch.float16), path.with_name("back.onnx")
@@ -332,7 +331,6 @@ def test_their_ranges_can_be_left_out(device, path, file):
         sp.load(file, int8=False)
 
 
-@pytest.mark.parametrize("device", ["cpu"])
 def test_an_int8_model_keeps_its_integers_and_scales(device, path, file):
     def stored(model):
         sp.export(model, x, file, max_voxels=500)

@@ -101,8 +101,6 @@ def declared(kind=operations.Operation):
 
 
 def model_of(name, device):
-    if name in BETWEEN_GRAPHS and device != "cpu":
-        pytest.skip("int8 runs only on the CPU")
     return sp.SparseSequential(*CASES[name][0]()).to(device).eval().requires_grad_(False)
 
 

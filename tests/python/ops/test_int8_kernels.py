@@ -25,11 +25,6 @@ LAYERS = {
 }
 
 
-@pytest.fixture
-def device():
-    return "cpu"
-
-
 def fp32(value):
     return torch.tensor(value, dtype=torch.float32)
 
@@ -121,6 +116,18 @@ def test_layers(device, layer, channels):
 def test_epilogues(device, dtype, width):
     for residual, output, relu in itertools.product([None, "int8", "float"], ["int8", "float"], [False, True]):
         Case("inverse", (32, width), residual, output, relu, dtype).check(device)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("channels", [(16, 32), (32, 32), (64, 64), (160, 272)], ids=str)
+def test_blocks_that_take_many_tiles(channels):
+    case = Case("subm", channels, rows=3000)
+    tiles = [(0, 0)]
+    if torch.cuda.get_device_capability() == (9, 0):
+        tiles += [(128, n) for n in (32, 64, 96, 128, 192, 256)] + [(256, n) for n in (64, 96, 128)]
+    for tile, order in itertools.product(tiles, ["natural", "sorted"]):
+        with choosing("auto" if tile == (0, 0) else "wgmma", order, tile, multiprocessors=3):
+            assert torch.equal(case.run("cuda"), case.expected), (tile, order)
 
 
 @pytest.mark.sanitizer

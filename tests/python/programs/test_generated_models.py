@@ -141,7 +141,6 @@ def test_export(tmp_path):
     assert accepted > 3 * FACTOR
 
 
-@pytest.mark.parametrize("device", ["cpu"])
 @torch.no_grad()
 def test_int8(device, monkeypatch):
     monkeypatch.setattr(generated, "C", 16)

@@ -110,7 +110,6 @@ def test_learns_and_reports(train, folder, precision, device):
     assert image.imread(folder / "out" / "prediction.png").shape[1] > 1000
 
 
-@pytest.mark.parametrize("device", ["cpu"])
 def test_int8_is_scored_beside_the_model(train, folder, device):
     text = train(*options(folder, device, 10), "--int8", "--precision", "bf16")
     assert re.search(r"\n[1-9]\d of 50 convolutions are int8", text)

@@ -30,7 +30,7 @@ def to_int8(model: nn.Module, examples: Iterable[Any], *, keep: Iterable[str] = 
 
     Norms, additions and ReLUs are folded in, and the examples set the scales. Features stay int8 from one such layer to
     the next, but the input and the result have the model's dtype. `int8_report()` of the new model lists the
-    convolutions that are not int8, with reasons. It runs only on the CPU.
+    convolutions that are not int8, with reasons. On a GPU it needs compute capability 8.0.
 
     Args:
         model: in `eval()`, and one that `export` takes: whatever that refuses is refused by name. Or a model from
