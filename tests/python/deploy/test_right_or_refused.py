@@ -245,6 +245,14 @@ def test_logs_and_what_the_first_call_sets_up_are_accepted(device):
     assert_same_bits(sp.capture(model, scan(device), 100)(x), model(x))
 
 
+@pytest.mark.cuda
+def test_state_in_a_tensor_on_the_host_is_refused():
+    calls = torch.zeros(())
+    for count in lambda: calls.add_(1), lambda: torch.rand(()) + 1:
+        with pytest.raises(ValueError, match="on the host, which a graph would do only once"):
+            sp.capture(model_of(lambda f, y, m, n=count: f * 2 if n() > 99 else f, "cuda"), scan("cuda"), 100)
+
+
 def test_capture_leaves_a_memory_to_the_calls(device):
     model = model_of(lambda f, y, m: f + m.state.mul_(0.5).add_(y.dense().amax((0, 2, 3, 4)) + 1), device)
     twin, captured = copy.deepcopy(model), sp.capture(model, scan(device), 100)

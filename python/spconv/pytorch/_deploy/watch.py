@@ -94,6 +94,11 @@ class WatchOperators(TorchDispatchMode):
                 f"{recording.place()}{call.operator} copies between the host and the device, which cannot be captured "
                 "or exported. Keep constants in a buffer of the model, and move results after the call"
             )
+        if recording.device.type == "cuda" and self._keeps_state_on_host(call):
+            raise ValueError(
+                f"{recording.place()}{call.operator} changes a tensor or draws random numbers on the host, which a "
+                "graph would do only once. Move it to the model's device"
+            )
         if counters and call.name in ("bernoulli", "native_dropout"):
             raise ValueError(
                 f"{recording.place()}{call.operator}, as in dropout during training, cannot be captured or exported. "
@@ -105,6 +110,12 @@ class WatchOperators(TorchDispatchMode):
             raise recording.refusal(str(call.operator))
         if counters and not rowwise.is_rowwise(call, lambda tensor: self._padding.sites_of(tensor) is not None):
             raise recording.refusal(str(call.operator))
+
+    def _keeps_state_on_host(self, call: Call) -> bool:
+        if torch.Tag.nondeterministic_seeded in call.operator.tags:
+            devices = [call.arguments.get("device"), *(tensor.device for tensor in tensors_in(call.arguments))]
+            return not any(device is not None and device.type == "cuda" for device in devices)
+        return any(tensor.is_cpu and not self._fingerprint.was_made(tensor) for tensor in call.written())
 
     def _note(self, call: Call, result: Any, is_padded: bool) -> None:
         if call.name == "lift_fresh":  # torch.tensor(...)
