@@ -1,7 +1,7 @@
-#include "portable/unpooling.h"
+#include "spconv/unpooling.h"
 
 #include "portable/for_each.h"
-#include "portable/packs.h"
+#include "portable/matrix.h"
 
 namespace spconv::detail {
 
@@ -30,22 +30,22 @@ struct FindWinners {
 
   SPCONV_HD void operator()(int64_t window, int column) const {
     if (window >= windows.rows.given()) return;
-    float best[N] = {};
-    int32_t rows[N] = {};
-    bool started = false;
+    Wide<T> best[N] = {};
+    int32_t rows[N];
+    SPCONV_UNROLL
+    for (int i = 0; i < N; ++i) rows[i] = -1;
     for (int tap = 0; tap < windows.taps; ++tap) {
       const int64_t row = windows.source(tap, window);
       if (row < 0) continue;
       const Pack<T, N> pack = pooled[row * width + column];
       SPCONV_UNROLL
       for (int i = 0; i < N; ++i) {
-        const float value = widen(pack.values[i]);
-        if (!started || value > best[i] || (std::isnan(value) && !std::isnan(best[i]))) {
+        const Wide<T> value = widen(pack.values[i]);
+        if (rows[i] < 0 || value > best[i] || (std::isnan(value) && !std::isnan(best[i]))) {
           best[i] = value;
           rows[i] = static_cast<int32_t>(row);
         }
       }
-      started = true;
     }
     SPCONV_UNROLL
     for (int i = 0; i < N; ++i) winners[(window * width + column) * N + i] = rows[i];
@@ -62,7 +62,7 @@ struct MeanOfWindows {
 
   SPCONV_HD void operator()(int64_t row, int column) const {
     if (row >= reverse.rows.given()) return;
-    float sums[N] = {};
+    Wide<T> sums[N] = {};
     int counts[N] = {};
     for (int tap = 0; tap < reverse.taps; ++tap) {
       const int64_t window = reverse.source(tap, row);
@@ -76,48 +76,78 @@ struct MeanOfWindows {
         }
       }
     }
-    Pack<T, N> means;
     SPCONV_UNROLL
-    for (int i = 0; i < N; ++i) means.values[i] = T(counts[i] == 0 ? 0.0F : sums[i] / static_cast<float>(counts[i]));
-    y[row * width + column] = means;
+    for (int i = 0; i < N; ++i) sums[i] /= static_cast<Wide<T>>(counts[i] == 0 ? 1 : counts[i]);
+    y[row * width + column] = narrowed<T>(sums);
   }
 };
 
-template <class T, int N>
-void unpool_as(const Context& context, const Pooling& pooling, const void* x, const void* pooled, void* y) {
-  using Packed = Pack<T, N>;
+template <class T>
+struct ShareOfWinner {
+  Entries reverse;
+  int channels;
+  const int32_t* winners;
+  const T* y_grad;
+  T* x_grad;
+
+  SPCONV_HD void operator()(int64_t window, int channel) const {
+    const int64_t row = winners[window * channels + channel];
+    int wins = 0;
+    for (int tap = 0; row >= 0 && tap < reverse.taps; ++tap) {
+      const int64_t other = reverse.source(tap, row);
+      wins += other >= 0 && winners[other * channels + channel] == row ? 1 : 0;
+    }
+    x_grad[window * channels + channel] =
+        T(wins == 0 ? 0 : widen(y_grad[row * channels + channel]) / static_cast<Wide<T>>(wins));
+  }
+};
+}  // namespace
+
+void find_winners(const Context& context, const Pooling& pooling, const void* pooled, int32_t* winners) {
   const Rulebook& rulebook = *pooling.rulebook;
-  const int width = pooling.channels / N;
-  Buffer<int32_t> winners;
-  if (pooled != nullptr) {
-    winners = {context, rulebook.output_rows() * pooling.channels};
+  const Matrix matrix{pooled, pooling.dtype, rulebook.input_rows(), pooling.channels};
+  with_packs_of(matrix, [&](auto element, auto length, int width) {
+    using T = decltype(element);
+    constexpr int N = decltype(length)::value;
     for_each_cell(
         context, rulebook.output_rows(), width,
-        FindWinners<T, N>{{context, rulebook.table()}, width, static_cast<const Packed*>(pooled), winners.on(context)});
-  }
-  const Entries reverse(context, rulebook.reverse_table(context));
-  for_each_cell(
-      context, rulebook.input_rows(), width,
-      MeanOfWindows<T, N>{reverse, width, winners.on(context), static_cast<const Packed*>(x), static_cast<Packed*>(y)});
-}
-
-void unpool(const Context& context, const Pooling& pooling, const void* x, const void* pooled, void* y) {
-  with_type(pooling.dtype, [&](auto element) {
-    using T = decltype(element);
-    if constexpr (!std::is_same_v<T, double>) {
-      with_pack<T>(pooling.channels,
-                   [&](auto length) { unpool_as<T, decltype(length)::value>(context, pooling, x, pooled, y); });
-    }
+        FindWinners<T, N>{{context, rulebook.table()}, width, static_cast<const Pack<T, N>*>(pooled), winners});
   });
 }
-}  // namespace
+
+void unpool(const Context& context, const Pooling& pooling, const void* x, const int32_t* winners, void* y) {
+  const Rulebook& rulebook = *pooling.rulebook;
+  const Entries reverse(context, rulebook.reverse_table(context));
+  const Matrix matrix{x, pooling.dtype, rulebook.output_rows(), pooling.channels};
+  with_packs_of(matrix, [&](auto element, auto length, int width) {
+    using T = decltype(element);
+    constexpr int N = decltype(length)::value;
+    for_each_cell(
+        context, rulebook.input_rows(), width,
+        MeanOfWindows<T, N>{reverse, width, winners, static_cast<const Pack<T, N>*>(x), static_cast<Pack<T, N>*>(y)});
+  });
+}
+
+void max_unpool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, const int32_t* winners,
+                         void* x_grad) {
+  const Rulebook& rulebook = *pooling.rulebook;
+  const Entries reverse(context, rulebook.reverse_table(context));
+  with_type(pooling.dtype, [&](auto element) {
+    using T = decltype(element);
+    for_each_cell(
+        context, rulebook.output_rows(), pooling.channels,
+        ShareOfWinner<T>{reverse, pooling.channels, winners, static_cast<const T*>(y_grad), static_cast<T*>(x_grad)});
+  });
+}
 
 void average_unpool(const Context& context, const Pooling& pooling, const void* x, void* y) {
   unpool(context, pooling, x, nullptr, y);
 }
 
 void max_unpool(const Context& context, const Pooling& pooling, const void* x, const void* pooled, void* y) {
-  unpool(context, pooling, x, pooled, y);
+  const Buffer<int32_t> winners(context, pooling.rulebook->output_rows() * pooling.channels);
+  find_winners(context, pooling, pooled, winners.on(context));
+  unpool(context, pooling, x, winners.on(context), y);
 }
 
 }  // namespace spconv::detail

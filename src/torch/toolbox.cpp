@@ -10,6 +10,7 @@
 #include "spconv/lookup.h"
 #include "spconv/onto.h"
 #include "spconv/segments.h"
+#include "spconv/unpooling.h"
 
 namespace spconv::pytorch {
 
@@ -162,6 +163,32 @@ std::tuple<Tensor, Tensor> max(const Tensor& values, const Tensor& order, const 
   return {y, chosen};
 }
 
+Tensor winners_of(const Tensor& pooled, const Tensor& table, int64_t input_rows, int64_t output_rows) {
+  SPCONV_RECORD("find_winners");
+  const auto rulebook = rulebook_of(table, {}, input_rows, output_rows, {});
+  check_features(pooled, input_rows, rulebook->device());
+  Call call(pooled);
+  const Matrix x = call.matrix();
+  Tensor winners = call.rows(output_rows, at::kInt);
+  detail::find_winners(call.context, {rulebook.get(), x.channels, x.dtype}, x.data, winners.data_ptr<int32_t>());
+  return winners;
+}
+
+// The contents of `winners` are trusted: they must come from find_winners. `backwards` leads to the pool's output rows.
+Tensor to_winners(const Tensor& values, const Tensor& winners, const Tensor& table, int64_t input_rows,
+                  int64_t output_rows, bool backwards) {
+  SPCONV_RECORD("max_unpool");
+  const auto rulebook = rulebook_of(table, {}, input_rows, output_rows, {});
+  check_features(values, backwards ? input_rows : output_rows, rulebook->device());
+  Call call(values);
+  const Matrix x = call.matrix();
+  const int32_t* rows = call.numbers("winners", winners, {output_rows, x.channels});
+  Tensor y = call.rows(backwards ? output_rows : input_rows, values.scalar_type());
+  const auto pass = backwards ? detail::max_unpool_gradient : detail::unpool;
+  pass(call.context, {rulebook.get(), x.channels, x.dtype}, x.data, rows, y.data_ptr());
+  return y;
+}
+
 Tensor rows_on(const Sites& sites, const Tensor& indices) {
   SPCONV_RECORD("find_rows");
   sites.validate();
@@ -269,6 +296,9 @@ TORCH_LIBRARY_FRAGMENT(spconv, library) {
          moments);
   define(library, "max_segments(Tensor values, Tensor order, Tensor starts, bool with_chosen) -> (Tensor, Tensor)",
          max);
+  const std::string pool = "Tensor table, SymInt input_rows, SymInt output_rows";
+  define(library, "find_winners(Tensor pooled, " + pool + ") -> Tensor", winners_of);
+  define(library, "max_unpool(Tensor values, Tensor winners, " + pool + ", bool backwards) -> Tensor", to_winners);
   const std::string sites = "Tensor indices, SymInt[] shape, SymInt batch_size, bool is_snapshot";
   define(library, "find_samples(" + sites + ") -> (Tensor samples, Tensor members, Tensor order, Tensor starts)",
          samples_operator);
@@ -294,6 +324,11 @@ void define_toolbox(py::module_& module) {
   module.def("sum_segments", &sum, without_gil);
   module.def("segment_moments", &moments, without_gil);
   module.def("max_segments", &max, without_gil);
+  module.def("find_winners", &winners_of, without_gil);
+  module.def("max_unpool", &to_winners, without_gil);
+  module.def(
+      "table_of", [](const std::shared_ptr<Rulebook>& rulebook) { return table_of(rulebook); },
+      py::arg("rulebook").none(false), without_gil);
   module.def("find_rows", &rows_on, without_gil);
   module.def("place_points", &place, without_gil);
   module.def(

@@ -19,13 +19,17 @@ def shuffled_ids(lengths, device):
     return ids[torch.randperm(len(ids))].to(device)
 
 
+def argmax(segments, values):
+    return ops.max_segments(values, segments.order, segments.starts, True)[1]
+
+
 @pytest.mark.parametrize("channels", [3, 16])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_reductions(dtype, channels, device):
     ids = shuffled_ids(LENGTHS, device)
     values, segments = draw((len(ids), channels), dtype, device) + 1, segments_of(ids, len(LENGTHS))
     results = [segments.sum(values), segments.sum(values, True), segments.max(values), *segments.moments(values)]
-    chosen, firsts, wide, error = segments.argmax(values), segments.first_rows(), wide_dtype(values), sum_error(dtype)
+    chosen, firsts, wide, error = argmax(segments, values), segments.first_rows(), wide_dtype(values), sum_error(dtype)
     for id, length in enumerate(LENGTHS):
         total, mean, largest, wide_mean, variance = own = [result[id] for result in results]
         if length == 0:
@@ -69,7 +73,7 @@ def test_the_first_nan_of_a_long_segment_is_its_maximum(device):
     values = torch.full((2000, 2), -math.inf, device=device)
     values[[100, 1500], 0], values[1200, 0] = math.nan, math.inf
     segments = segments_of(torch.zeros(2000, dtype=torch.int32, device=device), 1)
-    assert segments.argmax(values).tolist() == [[100, 0]]
+    assert argmax(segments, values).tolist() == [[100, 0]]
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (3,), (16,), (2, 3)])

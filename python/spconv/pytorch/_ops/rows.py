@@ -60,6 +60,13 @@ def scale_rows(values: Tensor, ids: Tensor, centres: Tensor, scales: Tensor, shi
     return kernels.scale_rows(values, ids, centres, scales, shifts)  # type: ignore[no-any-return]
 
 
+def max_unpool(values: Tensor, pooled: Tensor, table: Tensor) -> Tensor:
+    """Like `pooled`: each row's mean over the windows that it won. `table` is the pool's, as operators take it."""
+    pool = table, pooled.shape[0], values.shape[0]
+    winners = _kernels().find_winners(pooled.detach(), *pool)
+    return _kernels(values).max_unpool(values, winners, *pool, False)  # type: ignore[no-any-return]
+
+
 class Segments(NamedTuple):
     """Rows sorted by an id. A reduction gives a row for each id, which is 0 if no row has it.
 
@@ -78,10 +85,6 @@ class Segments(NamedTuple):
         """NaN is largest. The first row that holds the maximum gets the gradient."""
         kernels = _kernels(values)
         return kernels.max_segments(values, self.order, self.starts, kernels is _ops)[0]  # type: ignore[no-any-return]
-
-    def argmax(self, values: Tensor) -> Tensor:
-        """int64: that row, or else the number of rows."""
-        return _kernels().max_segments(values.detach(), self.order, self.starts, True)[1]  # type: ignore[no-any-return]
 
     def moments(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the biased variance."""
@@ -188,6 +191,15 @@ def _max_backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None,
     return with_spare.narrow(0, 0, ctx.rows), None, None, None
 
 
+def _save_for_unpool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, winners, table, *ctx.rows, ctx.backwards = inputs
+    ctx.save_for_backward(winners, table)
+
+
+def _unpool_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return _ops.max_unpool(gradient, *ctx.saved_tensors, *ctx.rows, not ctx.backwards), None, None, None, None, None
+
+
 # Fake kernels
 
 
@@ -210,6 +222,10 @@ def _moments(values: Tensor, ids: Tensor, order: Tensor, starts: Tensor) -> tupl
 def _max(values: Tensor, order: Tensor, starts: Tensor, with_chosen: bool) -> tuple[Tensor, Tensor]:
     count = starts.shape[0] - 1
     return _rows_like(values, count), _rows_like(values, count if with_chosen else 0, torch.int64)
+
+
+def _unpool(values: Tensor, winners: Tensor, table: Tensor, rows: int, windows: int, backwards: bool) -> Tensor:
+    return _rows_like(values, windows if backwards else rows)
 
 
 def fake_table(like: Tensor, kernel: list[int], rows: Any) -> Tensor:
@@ -248,6 +264,8 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], Any, Any]] = {
     "sum_segments": (lambda values, *rest: _rows_like(values, rest[2].shape[0] - 1), _save_for_sum, _sum_backward),
     "segment_moments": (_moments, _save_for_moments, _moments_backward),
     "max_segments": (_max, _save_for_max, _max_backward),
+    "max_unpool": (_unpool, _save_for_unpool, _unpool_backward),
+    "find_winners": (lambda pooled, _, __, windows: _rows_like(pooled, windows, torch.int32), None, None),
     "rulebook_onto": (_rulebook_onto, None, None),
     "sort_into_segments": (_sort, None, None),
     "find_samples": (_find_samples, None, None),

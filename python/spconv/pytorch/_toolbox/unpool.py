@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from spconv._native import _C
 from spconv.pytorch._layers.windowed import WindowedLayer
 from spconv.pytorch._ops.backend import Backend, current
 from spconv.pytorch._ops.operations import Operation
-from spconv.pytorch._ops.rows import blend_rows, segments_of, take_rows, wide_dtype, widened
+from spconv.pytorch._ops.rows import blend_rows, max_unpool, wide_dtype
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Size
 from spconv.pytorch.core import SparseConvTensor, _check_features
@@ -56,30 +57,11 @@ class MaxUnpool(_Unpooling):
         return [self.pooled]
 
     def eager(self) -> Tensor:
-        table = self.route.rulebook.table()
-        if self.route.input.is_padded:
-            return self._over_every_entry(table)
-        taps, windows = (table >= 0).nonzero().unbind(1)
-        return self._over_pairs(windows.int(), table[taps, windows])
+        return max_unpool(self.features, self.pooled, _C.table_of(self.route.rulebook))
 
     def symbolic(self) -> Tensor:
         route: Any = self.route
-        return self._over_every_entry(route.rulebook.table)
-
-    def _over_every_entry(self, table: Tensor) -> Tensor:
-        """Needs no count of the pairs."""
-        windows = torch.arange(table.shape[1], dtype=table.dtype, device=table.device).where(table >= 0, -1)
-        return self._over_pairs(windows.flatten(), table.flatten())
-
-    def _over_pairs(self, windows: Tensor, rows: Tensor) -> Tensor:
-        """Each pair of a window and a row, in the order of their taps. A pair of -1 is none."""
-        features, pooled = self.features, self.pooled
-        winners = segments_of(windows, features.shape[0]).argmax(take_rows(pooled.detach(), rows))
-        won = take_rows(winners, windows) == torch.arange(rows.shape[0], device=rows.device)[:, None]
-        shares = take_rows(widened(features), windows).where(won, 0)
-        both = segments_of(rows, pooled.shape[0]).sum(torch.cat([shares, won.to(shares.dtype)], 1))
-        sums, wins = both.tensor_split(2, 1)
-        return (sums / wins.detach().clamp(min=1)).to(features.dtype)
+        return max_unpool(self.features, self.pooled, route.rulebook.table)
 
 
 class _Unpool(WindowedLayer):

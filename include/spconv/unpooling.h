@@ -1,0 +1,23 @@
+// Back from a rulebook's output rows, x, to its input rows, y. Not for submanifold rulebooks.
+#pragma once
+
+#include "spconv/pooling.h"
+
+namespace spconv::detail {
+
+// Each row gets the mean of the windows that hold it, or 0.
+void average_unpool(const Context& context, const Pooling& pooling, const void* x, void* y);
+
+// The same over the windows that the row won in that channel of `pooled`, which has y's rows. NaN is largest, and of
+// equal rows the one at the first tap wins.
+void max_unpool(const Context& context, const Pooling& pooling, const void* x, const void* pooled, void* y);
+
+// Its two halves. `winners` is like x, and holds a row or -1. Without them `unpool` averages.
+void find_winners(const Context& context, const Pooling& pooling, const void* pooled, int32_t* winners);
+void unpool(const Context& context, const Pooling& pooling, const void* x, const int32_t* winners, void* y);
+
+// The adjoint of `unpool` with winners. Not for a rulebook with a capacity.
+void max_unpool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, const int32_t* winners,
+                         void* x_grad);
+
+}  // namespace spconv::detail
