@@ -10,8 +10,16 @@ namespace spconv::pytorch {
 // through Python would cost more than the operator.
 void record_if_needed(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
-template <class Function>
-void define(torch::Library& library, const std::string& schema, Function* function) {
+template <class Result, class... Arguments>
+void define(torch::Library& library, const std::string& schema, Result (*function)(Arguments...)) {
+  // Later releases of PyTorch turn only their own exception into a ValueError.
+  const auto kernel = [function](Arguments... arguments) -> Result {
+    try {
+      return function(std::forward<Arguments>(arguments)...);
+    } catch (const std::invalid_argument& error) {
+      C10_THROW_ERROR(ValueError, error.what());
+    }
+  };
   // Any operator may wait for the device, which a CUDA graph cannot record.
   const std::vector<at::Tag> tags = {
     at::Tag::pt2_compliant_tag,
@@ -22,7 +30,7 @@ void define(torch::Library& library, const std::string& schema, Function* functi
   library.def(schema.c_str(), tags);
   const std::string name = schema.substr(0, schema.find('('));
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library.impl(name.c_str(), torch::dispatch(key, function));
+    library.impl(name.c_str(), torch::dispatch(key, kernel));
   }
   for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
     library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<record_if_needed>()));

@@ -175,6 +175,7 @@ def test_sites_are_freed_without_the_garbage_collector(net, make):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_a_trace_is_refused(net, make):
     features, coordinates = inputs("cpu")
     with pytest.raises(RuntimeError, match="freeze"):

@@ -70,7 +70,7 @@ def with_fsdp2(model, device, dtype):
         pytest.skip("this PyTorch has no public FSDP2")
     mesh = distributed.device_mesh.init_device_mesh(device, (1,))
     for module in *model, model:
-        fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=dtype))
+        fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype))
     return model
 
 
@@ -290,6 +290,10 @@ class OnPlainTensors(sp.SparseModule):
         return self.layer(x)
 
 
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no torch.jit.script")
+
+
+@needs_script
 def test_a_sparse_module_of_plain_layers_can_be_scripted():
     model, x = OnPlainTensors(nn.Linear(4, 4)), torch.randn(3, 4)
     close(torch.jit.script(model)(x), model(x))
@@ -297,10 +301,14 @@ def test_a_sparse_module_of_plain_layers_can_be_scripted():
         torch.jit.script(OnPlainTensors(sp.SubMConv3d(4, 4, 3)))
 
 
+@needs_script
+def test_scripting_names_the_way_forward():
+    with pytest.raises(RuntimeError, match=r"torch\.export"):
+        torch.jit.script(nn.Sequential(sp.SparseSequential(sp.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4))))
+
+
 def test_tools_that_cannot_be_served_name_the_way_forward():
     model, x = sp.SparseSequential(sp.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4)), sparse(random_sites())
-    with pytest.raises(RuntimeError, match=r"torch\.export"):
-        torch.jit.script(nn.Sequential(model))
     with pytest.raises(AttributeError, match="checkpoint slices"):
         checkpoint_sequential(model, 2, x, use_reentrant=False)
 
