@@ -89,7 +89,7 @@ if(SPCONV_PYTHON)
   Python_add_library(_C MODULE WITH_SOABI ${torch_sources})
   # Most of a file's time goes to PyTorch's headers and templates, so files that use the same ones compile as one.
   set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
-  foreach(group "module|declared|int8|interop|outside_grid|toolbox|waiting|watchers"
+  foreach(group "module|declared|gpus|int8|interop|outside_grid|toolbox|waiting|watchers"
                 "convolution|batch_norm|dense|norm_operators|operators|pooling" "context|carried|rulebook|voxelizer")
     set(members ${torch_sources})
     list(FILTER members INCLUDE REGEX "/(${group})[.]cpp$")

@@ -21,6 +21,9 @@ constexpr int kMostTapsForPackedGroups = 32;  // for a group that fills 16 bytes
 constexpr int kBundleChannels = 32;           // of the groups whose weight gradient is taken as one layer
 constexpr int kBundleChannelsIn16Bits = 128;
 
+// With few rows, the mma kernel's tile is narrowed to fill the device.
+constexpr int kLeastMmaColumnsToFill = 32;
+
 // The wgmma kernel's tile. A stage costs a fixed part, and a share of the 128-byte rows that it moves through shared
 // memory: one share whatever it holds, and one in proportion to its channels.
 constexpr double kStageCycles = 200;

@@ -7,6 +7,7 @@
 
 #include "conv/problem.h"
 #include "portable/scalar.h"
+#include "ptx/mma.cuh"
 #include "require.h"
 
 namespace spconv::cuda {
@@ -27,6 +28,10 @@ constexpr auto element_of() {
 
 template <Math kMath>
 using Element = decltype(element_of<kMath>());
+
+// Otherwise the mma kernels use multiply-adds. For device code.
+template <Math kMath>
+constexpr bool kOnTensorCores = kMath != Math::kFloat32&& kHasMma<Element<kMath>>;
 
 // Calls body(constant) with the one of kOptions that equals `value`.
 template <auto... kOptions, class Value, class Body>

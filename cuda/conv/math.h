@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 
+#include "device.h"
 #include "spconv/convolution.h"
 
 namespace spconv::cuda {
@@ -22,14 +23,14 @@ constexpr bool has_math(DType dtype) {
   return false;
 }
 
-inline Math math_of(const Convolution& conv) {
+inline Math math_of(const Device& device, const Convolution& conv) {
   switch (conv.dtype) {
     case DType::kFloat16:
       return Math::kFloat16;
     case DType::kBFloat16:
       return Math::kBFloat16;
     case DType::kFloat32:
-      return conv.allow_tf32 ? Math::kTf32 : Math::kFloat32;
+      return conv.allow_tf32 && device.capability >= 80 ? Math::kTf32 : Math::kFloat32;
     case DType::kFloat64:
       break;
   }

@@ -1,7 +1,7 @@
-// The general kernel: int8, 16 bits and TF32 through mma.sync, fp32 through plain multiply-adds in the same layout.
+// The general kernel: mma.sync where the GPU has it for the dtype, and otherwise multiply-adds in the same layout.
 //
-// A block owns 128 rows. It walks the taps that any of them uses, 64 bytes of channels to a stage, gathering with
-// zero-filling cp.async, and stores once.
+// A block owns 128 rows. It walks the taps that any of them uses, 64 bytes of channels to a stage, gathering with zeros
+// for the holes, and stores once. A warp skips the taps that its own rows lack.
 #include "conv/dispatch.cuh"
 #include "conv/int8_epilogue.cuh"
 #include "conv/taps.cuh"
@@ -13,179 +13,256 @@ namespace spconv::cuda {
 using detail::ceil_div;
 
 namespace {
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kRows = 128;
-constexpr int kStages = 4;
 constexpr int kPieces = 4;  // of 16 bytes, in a row of a stage
+constexpr int kRowBytes = 16 * kPieces;
 
-// Swizzled, so that eight consecutive rows of one piece fall in different banks. Unused below sm_80.
-[[maybe_unused]] __device__ __forceinline__ int piece_at(int row, int piece) {
-  return row * kPieces + (piece ^ (row / 2 % kPieces));
+// Two blocks or more fit every multiprocessor: 100 KiB, less one for each block, or 64 KiB without cp.async.
+template <int kColumns>
+struct Layout {
+  static constexpr int kColumnWarps = kColumns == 128 ? 2 : 1;  // square warps read shared memory least
+  static constexpr int kRowTiles = 2 * kColumnWarps;
+  static constexpr int kTiles = kColumns / kColumnWarps / 8;
+  static constexpr int kStages = kHasAsyncCopies && kColumns != 64 ? 3 : 2;
+  static constexpr int kStageBytes = (kRows + kColumns) * kRowBytes;
+  static constexpr int kBlocks = kHasAsyncCopies ? (kColumns == 16   ? 6
+                                                    : kColumns <= 64 ? 4
+                                                                     : 2)
+                                                 : (kColumns <= 32 ? 3 : 2);
+  static_assert(kRows == kThreads / 32 / kColumnWarps * 16 * kRowTiles, "the warps cover the tile");
+  static_assert(2 * kStages * kStageBytes <= (kHasAsyncCopies ? 98 : 64) * 1024);
+};
+
+// Swizzled, so that eight consecutive rows of one piece fall in different banks. Columns follow the rows.
+__device__ __forceinline__ uint32_t piece_at(unsigned row, unsigned piece) {
+  return row * kRowBytes + 16 * (piece ^ (row / 2 % kPieces));
 }
 
-// sums += x[first_row...] weight[first_column...]^T over the first `pieces` of a stage. Columns follow the rows in it.
-template <Math kMath, int kRowTiles, int kTiles>
-__device__ __forceinline__ void multiply(Sum<Element<kMath>> (&sums)[kRowTiles][kTiles][4], const float4* stage,
-                                         int first_row, int first_column, int pieces) {
-  const int lane = threadIdx.x % 32;
-  if constexpr (kMath == Math::kFloat32) {
+// A warp's share of a stage, as the addresses of a lane's first reads.
+template <Math kMath, class L>
+class WarpTile {
+ public:
+  using T = Element<kMath>;
+  using Sums = Sum<T>[L::kRowTiles][L::kTiles][4];
+
+  __device__ WarpTile(uint32_t stages, int first_row, int first_column) {
+    const int lane = threadIdx.x % 32;
+    first_column += kRows;
+    if constexpr (kOnTensorCores<kMath>) {
+      x_ = kept(stages + piece_at(first_row + lane % 16, lane / 16));
+      weight_ = kept(stages + piece_at(first_column + lane / 16 * 8 + lane % 8, lane / 8 % 2));
+    } else {
+      x_ = kept(stages + piece_at(first_row + lane / 4, 0));
+      weight_ = kept(stages + piece_at(first_column + 2 * (lane % 4), 0));
+    }
+  }
+
+  // sums += x weight^T over the stage at this offset. Past its first `pieces`, it holds zeros.
+  __device__ __forceinline__ void multiply(Sums& sums, uint32_t stage, int pieces) const {
+    if constexpr (kOnTensorCores<kMath>) {
+#pragma unroll
+      for (int piece = 0; piece < kPieces; piece += 2) {
+        multiply_matrices(sums, (x_ + stage) ^ 16 * piece, (weight_ + stage) ^ 16 * piece);
+      }
+    } else if constexpr (kMath != Math::kInt8) {
 #pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece) {
-      float4 x[kRowTiles][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) x[i / 2][i % 2] = stage[piece_at(first_row + 8 * i + lane / 4, piece)];
-#pragma unroll
-      for (int n = 0; n < 2 * kTiles; ++n) {
-        const float4 w = stage[piece_at(kRows + first_column + 8 * (n / 2) + 2 * (lane % 4) + n % 2, piece)];
-#pragma unroll
-        for (int i = 0; i < 2 * kRowTiles; ++i) {
-          const float4& v = x[i / 2][i % 2];
-          float& sum = sums[i / 2][n / 2][2 * (i % 2) + n % 2];
-          sum = fmaf(v.w, w.w, fmaf(v.z, w.z, fmaf(v.y, w.y, fmaf(v.x, w.x, sum))));
-        }
+      for (int piece = 0; piece < min(pieces, kPieces); ++piece) {
+        multiply_and_add(sums, (x_ + stage) ^ 16 * piece, (weight_ + stage) ^ 16 * piece);
       }
     }
-  } else {
-    const auto load = [&](uint32_t(&fragment)[4], int row, int piece) {
-      load_matrices(fragment, shared_address(stage + piece_at(row, piece)));
+  }
+
+ private:
+  // Two pieces.
+  __device__ __forceinline__ static void multiply_matrices(Sums& sums, uint32_t x, uint32_t weight) {
+    static_assert(L::kTiles % 2 == 0, "one ldmatrix brings the weights of two");
+    const auto load = [](uint32_t(&fragment)[4], uint32_t address) {
+      load_matrices(fragment, address);
       if constexpr (kMath == Math::kTf32) {
 #pragma unroll
         for (uint32_t& value : fragment) value = round_to_tf32(__uint_as_float(value));
       }
     };
+    uint32_t left[L::kRowTiles][4];
 #pragma unroll
-    for (int piece = 0; piece < kPieces; piece += 2) {
-      uint32_t x[kRowTiles][4];
+    for (int m = 0; m < L::kRowTiles; ++m) load(left[m], x + 16 * m * kRowBytes);
 #pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) load(x[m], first_row + 16 * m + lane % 16, piece + lane / 16);
+    for (int tile = 0; tile < L::kTiles; tile += 2) {
+      uint32_t right[4];
+      load(right, weight + 8 * tile * kRowBytes);
 #pragma unroll
-      for (int tile = 0; tile < kTiles; tile += 2) {
-        uint32_t w[4];
-        load(w, kRows + first_column + 8 * (tile + lane / 16) + lane % 8, piece + lane / 8 % 2);
+      for (int m = 0; m < L::kRowTiles; ++m) {
+        mma<T>(sums[m][tile], left[m], right[0], right[1]);
+        mma<T>(sums[m][tile + 1], left[m], right[2], right[3]);
+      }
+    }
+  }
+
+  // One piece.
+  __device__ __forceinline__ static void multiply_and_add(Sums& sums, uint32_t x, uint32_t weight) {
+    constexpr int kChannels = 16 / sizeof(T);
+    using Piece = detail::Pack<T, kChannels>;
+    Piece left[2 * L::kRowTiles];
 #pragma unroll
-        for (int m = 0; m < kRowTiles; ++m) {
-          mma<Element<kMath>>(sums[m][tile], x[m], w[0], w[1]);
-          mma<Element<kMath>>(sums[m][tile + 1], x[m], w[2], w[3]);
+    for (int i = 0; i < 2 * L::kRowTiles; ++i) left[i] = read_shared<Piece>(x + 8 * i * kRowBytes);
+#pragma unroll
+    for (int n = 0; n < 2 * L::kTiles; ++n) {
+      const auto right = read_shared<Piece>(weight + (n / 2 * 8 + n % 2) * kRowBytes);
+#pragma unroll
+      for (int i = 0; i < 2 * L::kRowTiles; ++i) {
+        float& sum = sums[i / 2][n / 2][2 * (i % 2) + n % 2];
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) {
+          sum = fmaf(detail::widen(left[i].values[c]), detail::widen(right.values[c]), sum);
         }
       }
     }
   }
-}
+
+  uint32_t x_, weight_;
+};
 
 template <Math kMath, int kColumns>
-__global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ GatherGemm problem) {
-#if __CUDA_ARCH__ >= 800
+__global__ void __launch_bounds__(kThreads, Layout<kColumns>::kBlocks)
+    mma_kernel(const __grid_constant__ GatherGemm problem) {
+  if ((kMath == Math::kTf32 || kMath == Math::kInt8) && !kOnTensorCores<kMath>) __trap();
+  using L = Layout<kColumns>;
   using T = Element<kMath>;
-  constexpr int kColumnWarps = kColumns > 16 ? 2 : 1;
-  constexpr int kRowTiles = kColumnWarps;
-  constexpr int kTiles = kColumns / kColumnWarps / 8;
-  constexpr int kStageSize = (kRows + kColumns) * kPieces;
-  extern __shared__ float4 stages[];
-  __shared__ Affines<kColumns> affines;
+  __shared__ union alignas(128) {
+    char stages[L::kStages * L::kStageBytes];
+    Affines<kColumns> affines;
+  } shared;
+  const uint32_t stages = shared_address(shared.stages);
 
-  static_assert(kRows == kThreads / 32 / kColumnWarps * 16 * kRowTiles, "the warps cover the tile");
-  static_assert(kTiles % 2 == 0, "one ldmatrix brings the weights of two");
-
-  // The block's tile.
+  // The block's tile, and the warp's.
   const int column_tiles = ceil_div(problem.out_channels, kColumns);
   if (blockIdx.x / column_tiles >= problem.tiles_in_use(kRows)) return;
   const int first_position = blockIdx.x / column_tiles * kRows;
   const int first_column = blockIdx.x % column_tiles * kColumns;
   const int row_pieces = problem.in_channels / static_cast<int>(16 / sizeof(T));
   const int row_bytes = 16 * row_pieces;
+  const int warp = uniform(threadIdx.x / 32);
+  const int warp_row = warp / L::kColumnWarps * 16 * L::kRowTiles;
+  const int warp_column = warp % L::kColumnWarps * 8 * L::kTiles;
 
-  // Load. It runs kStages - 1 steps ahead of multiplying, and a tap's sources are fetched one tap ahead of that.
-  const int own_row = threadIdx.x / kPieces;
-  const int own_piece = threadIdx.x % kPieces;
-  constexpr int kOwners = kThreads / kPieces;
-  // A thread's two rows are swizzled alike, as are its columns, which lie kOwners apart.
-  static_assert(kRows == 2 * kOwners && kOwners % (2 * kPieces) == 0);
-  const uint32_t x_target = shared_address(stages + piece_at(2 * own_row, own_piece));
-  const uint32_t weight_target = shared_address(stages + piece_at(kRows + own_row, own_piece));
   static_assert(kRows == 2 * Table::kMaskRows && Table::kRowAlignment % kRows == 0, "two whole masks are read");
-  const int first_mask = first_position / Table::kMaskRows;
-  TapWalk walk(problem.masks != nullptr ? problem.masks[first_mask] | problem.masks[first_mask + 1]
-                                        : problem.full_mask);
-  int tap = -1;
-  int next_tap;
-  int2 sources;
-  int2 next_sources = {};
+  const uint2 masks = problem.masks != nullptr
+                          ? __ldg(reinterpret_cast<const uint2*>(problem.masks) + first_position / kRows)
+                          : uint2{problem.full_mask, problem.full_mask};
+  const uint32_t mask = masks.x | masks.y;
+  const uint32_t warp_mask = warp_row < Table::kMaskRows ? masks.x : masks.y;
+
+  // Fetch a tap's sources, one tap ahead of loading. A thread owns a piece of four adjacent positions. In a stage they
+  // lie eight rows apart, where they are swizzled alike, and so a lane ends with adjacent positions too.
+  constexpr int kOwners = kThreads / kPieces;
+  constexpr int kOwnRows = kRows / kOwners;
+  constexpr int kOwnColumns = ceil_div(kColumns, kOwners);
+  static_assert(kOwnRows == 4 && (kOwnColumns == 1 || kColumns % kOwners == 0));
+  const int owner = threadIdx.x / kPieces;
+  const int own_piece = threadIdx.x % kPieces;
+  const int4* own_entries = reinterpret_cast<const int4*>(problem.entries + first_position) + owner;
+  TapWalk walk(mask);
+  int next_tap;  // -1 past the last
+  int4 next_sources;
   const auto fetch = [&] {
     next_tap = walk.next(problem) ? walk.tap() : -1;
-    if (next_tap < 0) return;
-    next_sources =
-        __ldg(reinterpret_cast<const int2*>(problem.entries + next_tap * problem.pitch + first_position) + own_row);
+    const void* entries = row_address(own_entries, 16 * max(next_tap, 0), static_cast<int>(problem.pitch / 4));
+    next_sources = __ldg(static_cast<const int4*>(entries));
   };
-  int loaded_pieces = row_pieces;
-  unsigned loaded_steps = 0;
-  const auto load = [&] {
-    if (loaded_pieces >= row_pieces && next_tap >= 0) {
+
+  // Load, kStages - 1 steps ahead of multiplying. Past the last tap, it loads zeros.
+  const uint32_t x_target = kept(stages + piece_at(owner / 8 * 32 + owner % 8, own_piece));
+  const uint32_t weight_target = kept(stages + piece_at(kRows + owner, own_piece));
+  const bool owns_columns = kColumns >= kOwners || owner < kColumns;
+  const int columns_left = problem.out_channels - first_column - owner;
+  const void* own_weight = row_address(problem.weight, (first_column + owner) * problem.taps, row_bytes);
+  Copies<kOwnRows> x_copies;
+  Copies<kOwnColumns> weight_copies;
+  int tap;
+  int sources[kOwnRows];
+  int first_piece = row_pieces;
+  const auto load = [&](uint32_t stage) {
+    if ((first_piece += kPieces) >= row_pieces) {
+      first_piece = 0;
       tap = next_tap;
-      sources = next_sources;
-      loaded_pieces = 0;
-      fetch();
+      memcpy(sources, &next_sources, sizeof(sources));
     }
-    if (loaded_pieces < row_pieces) {
-      const uint32_t stage = loaded_steps++ % kStages * kStageSize * 16;
-      const int piece = loaded_pieces + own_piece;
-      const bool inside = piece < row_pieces;
-      const void* x = row_address(problem.x, piece, 16);
-      copy_async(x_target + stage, row_address(x, sources.x, row_bytes), inside && sources.x >= 0);
-      copy_async(x_target + stage + kPieces * 16, row_address(x, sources.y, row_bytes), inside && sources.y >= 0);
-      const void* weight = row_address(problem.weight, piece, 16);
+    const int piece = first_piece + own_piece;
+    const bool inside = tap >= 0 && piece < row_pieces;
+    const void* x = row_address(problem.x, piece, 16);
 #pragma unroll
-      for (int i = 0; i < kColumns; i += kOwners) {
-        if (kColumns < kOwners && own_row >= kColumns) break;
-        const int column = first_column + own_row + i;
-        copy_async(weight_target + stage + i * kPieces * 16,
-                   row_address(weight, column * problem.taps + tap, row_bytes),
-                   inside && column < problem.out_channels);
-      }
-      loaded_pieces += kPieces;
+    for (int i = 0; i < kOwnRows; ++i) {
+      x_copies.start(i, x_target + stage + 8 * i * kRowBytes, row_address(x, sources[i], row_bytes),
+                     inside && sources[i] >= 0);
+    }
+    // In the branch above, the assembler would fetch into other registers, and wait at once to move them.
+    if (first_piece == 0) fetch();
+    const void* weight = row_address(row_address(own_weight, piece, 16), tap, row_bytes);
+#pragma unroll
+    for (int i = 0; i < kOwnColumns && owns_columns; ++i) {
+      weight_copies.start(i, weight_target + stage + i * kOwners * kRowBytes,
+                          row_address(weight, i * kOwners * problem.taps, row_bytes),
+                          inside && i * kOwners < columns_left);
     }
     commit_copies();
   };
-
+  const auto land = [&] {
+    x_copies.land();
+    if (owns_columns) weight_copies.land();
+  };
   fetch();
-  affines.load(problem, first_column, kThreads);
 #pragma unroll 1
-  for (int i = 0; i < kStages - 1; ++i) load();
+  for (int i = 0; i < L::kStages - 1; ++i) {
+    load(i * L::kStageBytes);
+    land();
+  }
 
   // Multiply.
-  const int warp_row = threadIdx.x / 32 / kColumnWarps * 16 * kRowTiles;
-  const int warp_column = threadIdx.x / 32 % kColumnWarps * 8 * kTiles;
-  Sum<T> sums[kRowTiles][kTiles][4] = {};
+  constexpr uint32_t kLastStage = (L::kStages - 1) * L::kStageBytes;
+  const WarpTile<kMath, L> tile(stages, warp_row, warp_column);
+  typename WarpTile<kMath, L>::Sums sums = {};
+  uint32_t stage = 0, free_stage = kLastStage;
+  for (TapCount taps(problem, mask); taps.next(problem);) {
+    const bool wanted = __any_sync(kAllLanes, taps.is_in(warp_mask));
+    int pieces = row_pieces;
 #pragma unroll 1
-  for (unsigned step = 0, pieces_left = row_pieces; step < loaded_steps; ++step) {
-    wait_for_copies<kStages - 2>();
-    __syncthreads();
-    load();
-    multiply<kMath>(sums, stages + step % kStages * kStageSize, warp_row, warp_column, min(pieces_left, kPieces));
-    pieces_left = pieces_left > kPieces ? pieces_left - kPieces : row_pieces;
+    do {
+      wait_for_copies<L::kStages - 2>();
+      __syncthreads();
+      load(free_stage);
+      if (wanted) tile.multiply(sums, stage, pieces);
+      land();
+      free_stage = stage;
+      stage = stage == kLastStage ? 0 : stage + L::kStageBytes;
+    } while ((pieces -= kPieces) > 0);
   }
 
-  // Store.
-  __syncthreads();  // for the affines, had there been no step
-  int rows[kRowTiles][2];
+  // Store. The affines take the place of the stages.
+  int rows[L::kRowTiles][2];
 #pragma unroll
-  for (int i = 0; i < 2 * kRowTiles; ++i) {
-    rows[i / 2][i % 2] = row_at(problem, first_position + warp_row + 8 * i + threadIdx.x % 32 / 4);
+  for (int i = 0; i < 2 * L::kRowTiles; ++i) {
+    rows[i / 2][i % 2] = row_at(problem, first_position + warp_row + i / 4 * 32 + threadIdx.x % 32 / 4 * 4 + i % 4);
   }
-  finish<T>(problem, sums, rows, first_column + warp_column, affines.of + warp_column);
-#else
-  __trap();
-#endif
+  wait_for_copies<0>();
+  if (problem.has_affine) {
+    __syncthreads();
+    shared.affines.load(problem, first_column, kThreads);
+    __syncthreads();
+  }
+  finish<T>(problem, sums, rows, first_column + warp_column, shared.affines.of + warp_column);
 }
 }  // namespace
 
-void run_mma(const Context& context, const GatherGemm& problem, Math math, int columns) {
+void run_mma(const Context& context, const GatherGemm& problem, Math math, Tile tile) {
   void (*kernel)(GatherGemm) = nullptr;
   with_constant<Math::kFloat16, Math::kBFloat16, Math::kTf32, Math::kFloat32, Math::kInt8>(math, [&](auto kMath) {
-    with_constant<16, 32, 64, 128>(
-        columns, [&](auto kColumns) { kernel = mma_kernel<decltype(kMath)::value, decltype(kColumns)::value>; });
+    with_tile<kMmaTiles>(tile, [&](auto /*rows*/, auto columns) {
+      kernel = mma_kernel<decltype(kMath)::value, decltype(columns)::value>;
+    });
   });
-  const int64_t blocks = ceil_div(problem.positions(), kRows) * ceil_div(problem.out_channels, columns);
-  launch(context, kernel, {blocks, kThreads, kStages * (kRows + columns) * kPieces * 16}, problem);
+  const int64_t blocks = ceil_div(problem.positions(), tile.rows) * ceil_div(problem.out_channels, tile.columns);
+  launch(context, kernel, {blocks, kThreads}, problem);
 }
 
 }  // namespace spconv::cuda

@@ -131,7 +131,7 @@ __device__ __forceinline__ void store(const GatherGemm& problem, const int32_t (
 // lacks.
 template <class T, int kWords, int kColumns, bool kMasked>
 __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_constant__ GatherGemm problem, int warps) {
-#if __CUDA_ARCH__ >= 800
+  if (!kHasMma<T>) __trap();
   using Fragment = detail::Pack<uint32_t, 4>;
   constexpr int kTiles = kColumns / 16;
   constexpr int kPieceBytes = 4 * kWords;
@@ -249,9 +249,6 @@ __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_consta
     }
     store<T>(problem, sums, tile * kWarpRows, affines);
   }
-#else
-  __trap();
-#endif
 }
 }  // namespace
 

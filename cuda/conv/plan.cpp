@@ -59,7 +59,7 @@ class Planner {
 
   Tile tile(bool sorted) const {
     if (variant_ == Variant::kNarrow) return {32, width_for(out_)};
-    if (variant_ == Variant::kMma) return {128, width_for(out_)};
+    if (variant_ == Variant::kMma) return mma_tile();
     if (conv_.tiling.rows > 0) return {conv_.tiling.rows, conv_.tiling.columns};
     if (variant_ == Variant::kManyTaps) return kManyTapsTiles[out_ <= kManyTapsTiles[0].columns ? 0 : 1];
     return quickest(sorted).tile;
@@ -116,6 +116,18 @@ class Planner {
     // Without a count, the number is known here.
     if (!table_.count()) splitting.most = splitting.splits(static_cast<int>(table_.rows()));
     return splitting;
+  }
+
+  // Of the fewest tiles of columns, the narrowest; and more of them while half the device would idle.
+  Tile mma_tile() const {
+    const int rows = kMmaTiles[0].rows;
+    const auto tiles_of = [&](const Tile* tile) { return ceil_div(out_, tile->columns); };
+    const Tile* tile = std::end(kMmaTiles) - 1;
+    for (; tile > kMmaTiles; --tile) {
+      const bool idles = 2 * ceil_div(likely_rows(), rows) * tiles_of(tile) <= multiprocessors_;
+      if (tiles_of(tile - 1) > tiles_of(tile) && !(idles && tile->columns > kLeastMmaColumnsToFill)) break;
+    }
+    return *tile;
   }
 
   // Cycles for one tile and tap.
@@ -192,7 +204,7 @@ void run(const Context& context, const GatherGemm& problem, const Planner& plan,
     case Variant::kNarrow:
       return run_narrow(context, problem, plan.math(), tile.columns);
     case Variant::kMma:
-      return run_mma(context, problem, plan.math(), tile.columns);
+      return run_mma(context, problem, plan.math(), tile);
     case Variant::kWgmma:
       return run_wgmma(context, problem, plan.math(), tile, plan.multiprocessors());
     case Variant::kFp32:
@@ -205,20 +217,21 @@ void run(const Context& context, const GatherGemm& problem, const Planner& plan,
 
 Kernel fused_kernel(const Context& context, const Convolution& conv, int in_channels, int out_channels) {
   const Device& device = device_of(context);
-  if (conv.dataflow == Dataflow::kGatherScatter || conv.kernel == Kernel::kGatherScatter || !has_math(conv.dtype) ||
-      device.capability < 80) {
+  if (conv.dataflow == Dataflow::kGatherScatter || conv.kernel == Kernel::kGatherScatter || !has_math(conv.dtype)) {
     return Kernel::kGatherScatter;
   }
   if (conv.kernel == Kernel::kMma) return Kernel::kMma;
   const Kernel wide = device.has_wgmma ? Kernel::kWgmma : Kernel::kMma;
   if (conv.kernel == Kernel::kWgmma && device.has_wgmma) return wide;
-  switch (math_of(conv)) {
+  switch (math_of(device, conv)) {
     case Math::kFloat32:
       return in_channels * width_for(out_channels) > kMostMultiplyAddWeights ? wide : Kernel::kMma;
     case Math::kTf32:
       return in_channels > kMostMmaTf32Channels ? wide : Kernel::kMma;
-    case Math::kFloat16:
     case Math::kBFloat16:
+      if (device.capability < 80) return Kernel::kMma;  // by multiply-adds
+      break;
+    case Math::kFloat16:
     case Math::kInt8:
       break;
   }
@@ -292,7 +305,7 @@ void plan_and_run(const Context& context, const Convolution& conv, const Product
 }  // namespace
 
 void fused(const Context& context, const Convolution& conv, const Product& product, Kernel kernel) {
-  plan_and_run(context, conv, product, kernel, math_of(conv), {});
+  plan_and_run(context, conv, product, kernel, math_of(device_of(context), conv), {});
 }
 
 void multiply_int8(const Context& context, const Convolution& conv, const Product& product, const Int8Scales& scales) {

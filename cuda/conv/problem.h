@@ -59,6 +59,7 @@ struct Tile {
 };
 
 // The tiles that each kernel is compiled for.
+inline constexpr Tile kMmaTiles[] = {{128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}};
 inline constexpr Tile kWgmmaTiles[] = {{128, 32},  {128, 64}, {128, 96}, {128, 128}, {128, 192},
                                        {128, 256}, {256, 64}, {256, 96}, {256, 128}};
 inline constexpr Tile kFp32Tiles[] = {{128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}};
@@ -67,7 +68,7 @@ constexpr int kManyTapsChannels = 64;  // the most that come in
 
 int narrow_shared_bytes(int taps, int row_bytes, int columns);
 void run_narrow(const Context& context, const GatherGemm& problem, Math math, int columns);
-void run_mma(const Context& context, const GatherGemm& problem, Math math, int columns);
+void run_mma(const Context& context, const GatherGemm& problem, Math math, Tile tile);
 
 // The persistent kernels, each with about one block for each of `multiprocessors`.
 void run_wgmma(const Context& context, const GatherGemm& problem, Math math, Tile tile, int multiprocessors);

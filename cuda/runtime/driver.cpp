@@ -39,7 +39,7 @@ int stream_multiprocessors(const Context& context) {
     return static_cast<int>(resource.sm.smCount);
   }
 #endif
-  return device_of(context).multiprocessors;
+  return real_device_of(context).multiprocessors;
 }
 
 }  // namespace spconv::cuda

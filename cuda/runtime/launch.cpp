@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -10,18 +11,11 @@
 #include "cuda_entry.h"
 #include "require.h"
 #include "runtime/driver.h"
-#include "runtime/probe.h"
 
 namespace spconv::cuda {
 
 namespace {
 constexpr int kDefaultSharedBytes = 48 * 1024;
-
-int attribute(cudaDeviceAttr name, int device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, name, device));
-  return value;
-}
 
 std::string missing_target_message() {
   int device = 0;
@@ -33,24 +27,50 @@ std::string missing_target_message() {
          "); it was built for " SPCONV_TARGETS ". Reinstall it with TORCH_CUDA_ARCH_LIST=" + capability;
 }
 
+int static_shared_bytes(const void* kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return static_cast<int>(attributes.sharedSizeBytes);
+}
+
 // The limit belongs to the kernel, not to the launch, so it is raised all the way: threads cannot then undo each other.
 void allow_shared_bytes(const Context& context, const void* kernel, int bytes) {
   if (bytes <= kDefaultSharedBytes / 2) return;
-  thread_local std::map<std::pair<const void*, int>, bool> allowed;
-  bool& done = allowed[{kernel, context.device()}];
-  if (done) return;
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel));
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             device_of(context).shared_bytes - static_cast<int>(attributes.sharedSizeBytes)));
-  done = true;
+  thread_local std::map<std::pair<const void*, int>, std::optional<int>> allowed;
+  std::optional<int>& static_bytes = allowed[{kernel, context.device()}];
+  if (!static_bytes) {
+    const int taken = static_shared_bytes(kernel);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               real_device_of(context).shared_bytes - taken));
+    static_bytes = taken;
+  }
+  // The driver would let a described GPU exceed its limit.
+  if (*static_bytes + bytes > device_of(context).shared_bytes) {
+    throw std::logic_error("spconv chose a kernel that needs more shared memory than the GPU has");
+  }
+}
+
+struct Occupancy {
+  int blocks;        // on one multiprocessor of the real GPU
+  int shared_bytes;  // of each, static ones included
+};
+
+Occupancy occupancy_of(const Context& context, const void* kernel, int threads, int shared_bytes) {
+  thread_local std::map<std::tuple<const void*, int, int, int>, Occupancy> known;
+  Occupancy& occupancy = known[{kernel, context.device(), threads, shared_bytes}];
+  if (occupancy.blocks == 0) {
+    allow_shared_bytes(context, kernel, shared_bytes);
+    int blocks = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+    occupancy = {std::max(blocks, 1), static_shared_bytes(kernel) + shared_bytes};
+  }
+  return occupancy;
 }
 
 // All the blocks of a cooperative launch run at once, so it gets no more than its stream has room for.
 int64_t blocks_to_launch(const Context& context, const void* kernel, const Shape& shape) {
   if (!shape.cooperative) return shape.blocks;
-  const int each =
-      resident_blocks(context, kernel, shape.threads, shape.shared_bytes) / device_of(context).multiprocessors;
+  const int each = occupancy_of(context, kernel, shape.threads, shape.shared_bytes).blocks;
   return std::min<int64_t>(shape.blocks, int64_t{each} * stream_multiprocessors(context));
 }
 }  // namespace
@@ -62,21 +82,6 @@ void check(cudaError_t status) {
     throw std::runtime_error(missing_target_message());
   }
   throw std::runtime_error(std::string("CUDA error in spconv: ") + cudaGetErrorString(status));
-}
-
-const Device& device_of(const Context& context) {
-  thread_local std::map<int, Device> devices;
-  const int index = context.device();
-  if (const auto found = devices.find(index); found != devices.end()) return found->second;
-
-  cudaFuncAttributes code{};
-  check(cudaFuncGetAttributes(&code, probe_kernel()));
-  const int own =
-      10 * attribute(cudaDevAttrComputeCapabilityMajor, index) + attribute(cudaDevAttrComputeCapabilityMinor, index);
-  const int capability = std::min(own, code.ptxVersion);
-  const bool has_wgmma = code.maxThreadsPerBlock == kProbeThreadsWithWgmma;
-  return devices[index] = {capability, has_wgmma, attribute(cudaDevAttrMultiProcessorCount, index),
-                           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
 }
 
 void require_not_capturing(const Context& context) {
@@ -98,15 +103,14 @@ void launch_untyped(const Context& context, const void* kernel, const Shape& sha
             : cudaLaunchKernel(kernel, grid, block, arguments, shape.shared_bytes, context.stream()));
 }
 
+// The driver knows only the real GPU, so what a description takes away is taken here.
 int resident_blocks(const Context& context, const void* kernel, int threads, int shared_bytes) {
-  thread_local std::map<std::tuple<const void*, int, int, int>, int> known;
-  int& blocks = known[{kernel, context.device(), threads, shared_bytes}];
-  if (blocks == 0) {
-    allow_shared_bytes(context, kernel, shared_bytes);
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
-    blocks = std::max(blocks, 1) * device_of(context).multiprocessors;
-  }
-  return blocks;
+  const Occupancy real = occupancy_of(context, kernel, threads, shared_bytes);
+  const Device device = device_of(context);
+  const int reserved = device.capability >= 80 ? 1024 : 0;  // for each block
+  const int fitting = (device.shared_bytes + reserved) / std::max(real.shared_bytes + reserved, 1);
+  return std::min(std::clamp(fitting, 1, real.blocks) * device.multiprocessors,
+                  real.blocks * real_device_of(context).multiprocessors);
 }
 
 }  // namespace spconv::cuda

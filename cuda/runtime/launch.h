@@ -1,23 +1,14 @@
-// Launching kernels, and what the launchers need to know of the device.
+// Launching kernels.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include "spconv/context.h"
+#include "device.h"
 
 namespace spconv::cuda {
 
 // Throws std::runtime_error unless `status` is success.
 void check(cudaError_t status);
-
-struct Device {
-  int capability;  // 90 for 9.0; that of the code the device runs, where that is lower than its own
-  bool has_wgmma;
-  int multiprocessors;
-  int shared_bytes;  // the most that one block can have
-};
-
-const Device& device_of(const Context& context);
 
 // Makes one stream wait for what is queued on another.
 cudaError_t order_after(Stream waiting, Stream other);

@@ -68,7 +68,7 @@ struct Plan {
 
 Plan plan_for(const Context& context, const Convolution& conv, int in, int out) {
   const Device& device = device_of(context);
-  const Math math = math_of(conv);
+  const Math math = math_of(device, conv);
   const auto tiles_of = [&](Tile tile) { return ceil_div(out, tile.rows) * ceil_div(in, tile.columns); };
   const auto with_splits = [&](bool wgmma, Tile tile, int resident) {
     return Plan{wgmma, tile, splits_for(conv.rulebook->table(), std::max(1, resident / tiles_of(tile)))};
@@ -96,7 +96,7 @@ Plan plan_for(const Context& context, const Convolution& conv, int in, int out) 
 void fused(const Context& context, const Convolution& conv, const WeightProduct& product) {
   // Choose.
   const Table& table = conv.rulebook->table();
-  const Math math = math_of(conv);
+  const Math math = math_of(device_of(context), conv);
   const int in = round_up(conv.in_channels, 16 / size_of(conv.dtype));
   const int out = round_up(conv.out_channels, 16 / size_of(conv.dtype));
   const Plan plan = plan_for(context, conv, in, out);

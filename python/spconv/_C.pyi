@@ -323,6 +323,21 @@ def chosen_kernel(
 ) -> str:
     """'gather-scatter', 'narrow', 'mma', 'wgmma' or 'depthwise': what conv takes for these arguments."""
 
+class Gpu:
+    """What the launchers know of a GPU. This and the two functions below are for tests, and need a build with CUDA."""
+
+    capability: int
+    has_wgmma: bool
+    multiprocessors: int
+    shared_bytes: int
+    def __init__(self, capability: int, has_wgmma: bool, multiprocessors: int, shared_bytes: int, /) -> None: ...
+
+def gpu(device: int) -> Gpu:
+    """The current device, whose number this is, as it is described."""
+
+def describe_gpus(description: Gpu | None) -> None:
+    """While no layer runs: every GPU then takes the kernels, grids and limits that this one would."""
+
 def override_tiling(rows: int, columns: int, splits: int, multiprocessors: int) -> None:
     """For tests, while no layer runs: how the wgmma kernels divide their work. Zero leaves a choice to them."""
 

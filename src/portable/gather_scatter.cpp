@@ -403,7 +403,7 @@ void gather_scatter(const Context& context, const Convolution& conv, const Produ
   require(
       !context.is_cuda() || !product.table.count(),
       "gather, GEMM, scatter-add waits for the device, so it takes no sites with a capacity and cannot be captured. "
-      "ConvAlgo.GatherScatter, fp64 and compute capability 7.5 use it");
+      "ConvAlgo.GatherScatter and fp64 use it");
   with_type(conv.dtype, [&](auto element) { run<decltype(element)>(context, conv, product); });
 }
 

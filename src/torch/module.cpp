@@ -8,6 +8,7 @@
 #include "convolution.h"
 #include "declared.h"
 #include "dense.h"
+#include "gpus.h"
 #include "int8.h"
 #include "interop.h"
 #include "norm_kernels.h"
@@ -248,6 +249,7 @@ PYBIND11_MODULE(_C, module) {
   if (!define_objects(module.ptr())) throw py::error_already_set();
   define_watchers(module.ptr());
   define_toolbox(module);
+  define_gpus(module);
 }
 
 }  // namespace spconv::pytorch

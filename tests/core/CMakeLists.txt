@@ -11,7 +11,7 @@ add_test(NAME core COMMAND spconv_tests)
 if(SPCONV_CUDA)
   # Links its own copy of the probe kernel, built for one old GPU alone, in place of the library's.
   add_executable(spconv_other_gpu_test other_gpu/test.cpp ${PROJECT_SOURCE_DIR}/cuda/runtime/probe.cu)
-  target_include_directories(spconv_other_gpu_test PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
+  target_include_directories(spconv_other_gpu_test PRIVATE ${PROJECT_SOURCE_DIR}/cuda ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(spconv_other_gpu_test PRIVATE spconv GTest::gtest_main)
   set_target_properties(spconv_other_gpu_test PROPERTIES CUDA_ARCHITECTURES 75-real CUDA_RUNTIME_LIBRARY Shared)
   add_dependencies(spconv_tests spconv_other_gpu_test)

@@ -75,8 +75,10 @@ TEST_P(Convolutions, MatchBruteForce) {
 }
 
 TEST_P(Convolutions, WideLayers) {
-  expect_exact(random_layer(Kind::kSubmanifold, 2, 300, false), 64, 96, false);
-  expect_exact(random_layer(Kind::kRegular, 2, 150, false), 136, 64, false);
+  as_each_gpu([&] {
+    expect_exact(random_layer(Kind::kSubmanifold, 2, 300, false), 64, 96, false);
+    expect_exact(random_layer(Kind::kRegular, 2, 150, false), 136, 64, false);
+  });
 }
 
 TEST_P(Convolutions, Groups) {

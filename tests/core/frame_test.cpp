@@ -130,21 +130,23 @@ TEST_P(Frames, GiveTheRightRowsForEveryCount) {
 }
 
 TEST_P(Frames, AddAResidualOnEveryKernel) {
-  const Layer layer = halving();
-  const std::pair<DType, Kernel> paths[] = {{DType::kFloat16, Kernel::kNarrow}, {DType::kFloat16, Kernel::kMma},
-                                            {DType::kFloat16, Kernel::kWgmma},  {DType::kBFloat16, Kernel::kWgmma},
-                                            {DType::kFloat32, Kernel::kMma},    {DType::kFloat32, Kernel::kWgmma}};
-  for (const auto& [dtype, kernel] : paths) {
-    for (const int channels : {12, 32, 56, 136}) {
-      Convolution conv{nullptr, false, 8, channels};
-      conv.dtype = conv.weight_dtype = dtype;
-      conv.kernel = kernel;
-      conv.allow_tf32 = kernel == Kernel::kWgmma;
-      conv.row_order = channels == 32 ? RowOrder::kNatural : RowOrder::kSorted;
-      SCOPED_TRACE(testing::Message() << name_of(kernel) << ", " << channels << " channels");
-      expect_right(*make_job(layer, conv, 400, true), random_sites(layer.grid, 300, false));
+  as_each_gpu([&] {
+    const Layer layer = halving();
+    const std::pair<DType, Kernel> paths[] = {{DType::kFloat16, Kernel::kNarrow}, {DType::kFloat16, Kernel::kMma},
+                                              {DType::kFloat16, Kernel::kWgmma},  {DType::kBFloat16, Kernel::kWgmma},
+                                              {DType::kFloat32, Kernel::kMma},    {DType::kFloat32, Kernel::kWgmma}};
+    for (const auto& [dtype, kernel] : paths) {
+      for (const int channels : {12, 32, 56, 136}) {
+        Convolution conv{nullptr, false, 8, channels};
+        conv.dtype = conv.weight_dtype = dtype;
+        conv.kernel = kernel;
+        conv.allow_tf32 = kernel == Kernel::kWgmma;
+        conv.row_order = channels == 32 ? RowOrder::kNatural : RowOrder::kSorted;
+        SCOPED_TRACE(testing::Message() << name_of(kernel) << ", " << channels << " channels");
+        expect_right(*make_job(layer, conv, 400, true), random_sites(layer.grid, 300, false));
+      }
     }
-  }
+  });
 }
 
 TEST_P(Frames, KeepAFaultUntilItIsChecked) {

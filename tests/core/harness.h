@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "bytes.h"
+#include "device.h"
 #include "portable/scalar.h"
 #include "spconv/context.h"
 
@@ -33,6 +34,28 @@ class OnDevice : public testing::TestWithParam<int> {
     if (status != cudaSuccess || count == 0) GTEST_SKIP() << "no GPU: " << cudaGetErrorString(status);
 #else
     GTEST_SKIP() << "built without CUDA";
+#endif
+  }
+
+  // Runs the body as it is, and on a GPU also as a T4, an A100, an RTX 3090, an Orin Nano and an RTX 5090.
+  template <class Body>
+  void as_each_gpu(const Body& body) {
+    body();
+#ifdef SPCONV_CUDA
+    if (!context.is_cuda()) return;
+    const std::shared_ptr<void> restore(nullptr, [](void*) { cuda::describe_devices({}); });
+    for (const cuda::Device& gpu : {cuda::Device{75, false, 40, 64 << 10},
+                                    {80, false, 108, 163 << 10},
+                                    {86, false, 82, 99 << 10},
+                                    {87, false, 8, 163 << 10},
+                                    { 120,
+                                      false,
+                                      170,
+                                      99 << 10 }}) {
+      SCOPED_TRACE(testing::Message() << "as a GPU of compute capability " << gpu.capability);
+      cuda::describe_devices(gpu);
+      body();
+    }
 #endif
   }
 

@@ -231,21 +231,23 @@ class NetworkTest : public WithLayers {
 };
 
 TEST_P(NetworkTest, EqualsBruteForceOnEveryCount) {
-  for (const DType each : {DType::kFloat16, DType::kFloat32}) {
-    dtype = each;
-    Loaded loaded(context, written(contents()));
-    const Network::Output rows = loaded.network.outputs()[0];
-    EXPECT_EQ(rows.shape, (std::vector<int64_t>{300, 19}));
-    EXPECT_EQ(loaded.network.outputs()[1].indices, nullptr);
-    for (const int64_t draws : {60, 0, 2000, 1, 25}) {
-      const Case given = random_case(draws);
-      run(loaded.network, given);
-      expect_results(context, loaded.network, given);
-      EXPECT_EQ(loaded.network.outputs()[0].data, rows.data);
-      EXPECT_EQ(download(rows.count, 1)[0], given.rows);
-      EXPECT_EQ(download(rows.indices, 3 * given.rows), given.sites);
+  as_each_gpu([&] {
+    for (const DType each : {DType::kFloat16, DType::kFloat32}) {
+      dtype = each;
+      Loaded loaded(context, written(contents()));
+      const Network::Output rows = loaded.network.outputs()[0];
+      EXPECT_EQ(rows.shape, (std::vector<int64_t>{300, 19}));
+      EXPECT_EQ(loaded.network.outputs()[1].indices, nullptr);
+      for (const int64_t draws : {60, 0, 2000, 1, 25}) {
+        const Case given = random_case(draws);
+        run(loaded.network, given);
+        expect_results(context, loaded.network, given);
+        EXPECT_EQ(loaded.network.outputs()[0].data, rows.data);
+        EXPECT_EQ(download(rows.count, 1)[0], given.rows);
+        EXPECT_EQ(download(rows.indices, 3 * given.rows), given.sites);
+      }
     }
-  }
+  });
 }
 
 TEST_P(NetworkTest, Int8EqualsBruteForce) {

@@ -3,7 +3,19 @@
 import pytest
 import torch
 
+from gpus import GPUS, described_as
 from spconv._native import _C
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="append", choices=GPUS, help="run the cuda tests as if on this GPU; may be repeated"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if names := metafunc.config.getoption("gpu"):
+        metafunc.parametrize("described_gpu", names, indirect=True)
 
 
 def pytest_collection_modifyitems(items):
@@ -18,6 +30,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def described_gpu(request):
+    if hasattr(request, "param") and request.node.get_closest_marker("cuda"):
+        with described_as(request.param):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -36,9 +36,8 @@ def tf32(monkeypatch):
 @pytest.mark.parametrize(("kernel", "channels"), [("narrow", 16), ("mma", 64), ("wgmma", 128)])
 def test_each_kernel_can_be_forced(kernel, channels):
     """Without this, the other tests could all be running one kernel."""
-    major = torch.cuda.get_device_capability()[0]
-    if major < 8 or (kernel == "wgmma" and major != 9):
-        pytest.skip(f"this GPU has no {kernel} kernel")
+    if kernel == "wgmma" and not _C.gpu(0).has_wgmma:
+        pytest.skip("this GPU has no wgmma")
     x, layer = sparse(scene(1000), channels, HALF), sp.SubMConv3d(channels, channels, 3).to(DEVICE, HALF)
     rulebook, _ = x._sites()[1].rulebook(window_of(3, 3, subm=True))
     with taking(layer, (layer.algo, kernel, "auto")):
@@ -128,7 +127,7 @@ def test_tf32(kind, channels):
 @pytest.mark.parametrize("spoiled", ["features", "weight"])
 def test_tf32_rounds_to_nearest(spoiled):
     """Truncation would take these factors to 1, and bias every sum towards zero."""
-    if torch.cuda.get_device_capability()[0] < 8:
+    if _C.gpu(0).capability < 80:
         pytest.skip("this GPU has no TF32")
     sites, layer = scene(1000), sp.SubMConv3d(64, 64, 3, bias=False).to(DEVICE)
     x = sparse(sites, torch.ones(1000, 64, device=DEVICE))
@@ -143,7 +142,7 @@ def test_tf32_rounds_to_nearest(spoiled):
 
 @pytest.mark.parametrize("switch", ["spconv", "torch"])
 def test_either_switch_turns_tf32_on(switch, request):
-    if torch.cuda.get_device_capability()[0] < 8:
+    if _C.gpu(0).capability < 80:
         pytest.skip("this GPU has no TF32")
     x, layer = sparse(scene(1000), 64), sp.SubMConv3d(64, 64, 3).to(DEVICE)
     exact = layer(x).features

@@ -14,17 +14,18 @@ from reference import Geometry, Pairs
 from spconv import constants
 from spconv._native import _C
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(
-        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="this GPU has no wgmma"
-    ),
-]
+pytestmark = pytest.mark.cuda
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 WGMMA_TILES = [(128, n) for n in (32, 64, 96, 128, 192, 256)] + [(256, n) for n in (64, 96, 128)]
 FP32_TILES = [(128, n) for n in (16, 32, 64, 96, 128)]
 MANY_TAPS_TILES = [(256, 32), (256, 64)]
 FEW_TAPS, MANY_TAPS = (1, 1, 5), (1, 5, 7)
+
+
+@pytest.fixture(autouse=True)
+def _needs_wgmma(described_gpu):
+    if not _C.gpu(0).has_wgmma:
+        pytest.skip("this GPU has no wgmma")
 
 
 @contextlib.contextmanager

@@ -96,8 +96,7 @@ def test_table(device):
     assert [name for name, row in rows.items() if row.conv_ms > 0] == list(rows)[:-1]
     assert [name for name, row in rows.items() if row.dense_ms > 0] == ["dense()"]
     assert sum(row.rulebook_ms + row.conv_ms + row.dense_ms for row in report.rows) < report.total_ms
-    fused = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
-    assert rows["first"].kernels & ({"narrow", "mma", "wgmma"} if fused else {"gather-scatter"})
+    assert rows["first"].kernels & ({"narrow", "mma", "wgmma"} if device == "cuda" else {"gather-scatter"})
     assert [rows[name].kernels for name in ("second", "point", "pool")] == [{"gather-scatter"}, {"torch.mm"}, set()]
 
     header, first, *_, summary = str(report).splitlines()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from spconv.__main__ import _main
 from spconv._demo.scan import place_on_grid
@@ -68,7 +67,7 @@ def test_report_of_a_worked_scan(scan, capsys, device):
     assert "weights are random" in report
     assert re.search(r"^\S+ +SubMConv3d\+BN\+ReLU +1 +2 +2 +[\d.]+ +[\d.]+ +- +\S+ +\S+$", report, re.MULTILINE)
     assert re.search(r"[\d.]+ ms forward and backward, synchronized", report)
-    fused = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    fused = device == "cuda"
     assert ("fused implicit GEMM" in report, "gather, GEMM, scatter-add" in report) == (fused, not fused)
 
 
