@@ -6,7 +6,10 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
 #include <c10/core/CPUAllocator.h>
+
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #ifdef SPCONV_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
@@ -38,11 +41,13 @@ c10::Allocator* allocator_for([[maybe_unused]] const Context& context) {
 
 // PyTorch's CPU allocator keeps nothing, so a large array is often new to the process. Huge pages cost a tenth as much
 // to fault in and to free, and gathers miss the TLB less. It is only advice, which the system may refuse.
-void prefer_huge_pages(void* data, size_t bytes) {
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t first = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & -kHugePage;
   const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & -kHugePage;
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 struct Owner {

@@ -1,9 +1,7 @@
 // Every layer comes through here, so these do without pybind11's dispatch, which costs a tenth of a layer's host time.
 #include "declared.h"
 
-#include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/utils/pybind.h>
-
+#include "arguments.h"
 #include "convolution.h"
 
 namespace spconv::pytorch {
@@ -18,33 +16,20 @@ namespace py = pybind11;
     return py::getattr(owner, key);                                 \
   }()
 
-at::Tensor tensor(const py::object& value, const char* name) {
-  TORCH_CHECK_TYPE(THPVariable_Check(value.ptr()), name, " must be a tensor, not ", Py_TYPE(value.ptr())->tp_name);
-  return THPVariable_Unpack(value.ptr());
-}
-
 at::Tensor optional(const py::object& value, const char* name) {
-  return value.is_none() ? at::Tensor() : tensor(value, name);
-}
-
-bool flag(const py::object& value) { return py::bool_(value); }
-
-template <class Body>
-at::Tensor without_gil(const Body& body) {
-  const py::gil_scoped_release release;
-  return body();
+  return value.is_none() ? at::Tensor() : as_tensor(value, name);
 }
 
 template <bool kHasEpilogue>
 PyObject* run_convolution(py::handle operation) {
   const Layer layer{SPCONV_FIELD(SPCONV_FIELD(operation, route), rulebook).template cast<std::shared_ptr<Rulebook>>(),
-                    flag(SPCONV_FIELD(operation, inverse)),
-                    flag(SPCONV_FIELD(operation, gather_scatter)),
-                    flag(SPCONV_FIELD(operation, allow_tf32)),
-                    flag(SPCONV_FIELD(operation, weight_is_transposed)),
+                    as_flag(SPCONV_FIELD(operation, inverse)),
+                    as_flag(SPCONV_FIELD(operation, gather_scatter)),
+                    as_flag(SPCONV_FIELD(operation, allow_tf32)),
+                    as_flag(SPCONV_FIELD(operation, weight_is_transposed)),
                     SPCONV_FIELD(operation, groups).template cast<int>()};
-  const at::Tensor features = tensor(SPCONV_FIELD(operation, features), "features");
-  const at::Tensor weight = tensor(SPCONV_FIELD(operation, weight), "the weight");
+  const at::Tensor features = as_tensor(SPCONV_FIELD(operation, features), "features");
+  const at::Tensor weight = as_tensor(SPCONV_FIELD(operation, weight), "the weight");
   const at::Tensor bias = optional(SPCONV_FIELD(operation, bias), "the bias");
   if constexpr (kHasEpilogue) {
     const py::object e = SPCONV_FIELD(operation, epilogue);
@@ -53,10 +38,10 @@ PyObject* run_convolution(py::handle operation) {
                     optional(SPCONV_FIELD(e, mean), "the norm's running_mean"),
                     optional(SPCONV_FIELD(e, variance), "the norm's running_var"),
                     optional(SPCONV_FIELD(e, batches_tracked), "the norm's num_batches_tracked"),
-                    flag(SPCONV_FIELD(e, use_batch_statistics)),
+                    as_flag(SPCONV_FIELD(e, use_batch_statistics)),
                     py::float_(SPCONV_FIELD(e, momentum)),
                     py::float_(SPCONV_FIELD(e, epsilon)),
-                    flag(SPCONV_FIELD(e, relu))};
+                    as_flag(SPCONV_FIELD(e, relu))};
     const at::Tensor residual = optional(SPCONV_FIELD(e, residual), "the residual");
     return THPVariable_Wrap(without_gil([&] { return conv_norm(layer, features, weight, bias, norm, residual); }));
   } else {
@@ -73,9 +58,8 @@ template <PyObject* (*kFunction)(py::handle)>
 PyObject* enter(PyObject* /*module*/, PyObject* argument) {
   try {
     return kFunction(argument);
-  } catch (...) {  // raised again inside pybind11, so that it becomes the same Python error as anywhere else
-    const py::cpp_function raise([error = std::current_exception()] { std::rethrow_exception(error); });
-    return PyObject_CallNoArgs(raise.ptr());
+  } catch (...) {
+    return raise_in_python();
   }
 }
 

@@ -20,11 +20,7 @@ PyObject* has_none(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t 
   const Py_ssize_t names = PyTuple_Size(arguments[0]);
   const Owned state(names < 0 ? nullptr : PyObject_GenericGetDict(arguments[1], nullptr));
   if (!state) return nullptr;
-  for (Py_ssize_t i = 0; i < names; ++i) {
-    PyObject* value = PyDict_GetItemWithError(state.get(), PyTuple_GET_ITEM(arguments[0], i));  // a string has a hash
-    if (value != nullptr && !(PyDict_Check(value) && PyDict_GET_SIZE(value) == 0)) Py_RETURN_FALSE;
-  }
-  Py_RETURN_TRUE;
+  return PyBool_FromLong(has_none_of(arguments[0], state.get()));
 }
 
 PyObject* with_features(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
@@ -52,6 +48,14 @@ PyMethodDef functions[] = {{"has_none", entry(has_none), METH_FASTCALL, nullptr}
                            {"with_features", entry(with_features), METH_FASTCALL, nullptr},
                            {}};
 }  // namespace
+
+bool has_none_of(PyObject* names, PyObject* dict) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
+    PyObject* value = PyDict_GetItemWithError(dict, PyTuple_GET_ITEM(names, i));  // a string has a hash
+    if (value != nullptr && !(PyDict_Check(value) && PyDict_GET_SIZE(value) == 0)) return false;
+  }
+  return true;
+}
 
 bool define_objects(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
 

@@ -5,6 +5,9 @@
 
 namespace spconv::pytorch {
 
+// Whether each of a tuple of names is missing from the dict, or is an empty dict there.
+bool has_none_of(PyObject* names, PyObject* dict);
+
 // False if Python has raised an error.
 bool define_objects(PyObject* module);
 

@@ -4,6 +4,8 @@
 
 #include <cstddef>
 
+#include "objects.h"
+
 namespace spconv::pytorch {
 
 namespace {
@@ -20,14 +22,6 @@ struct PlainCall {
 
 PyObject *call_name, *forward_name;
 
-bool has_none(PyObject* names, PyObject* dict) {
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
-    PyObject* value = PyDict_GetItemWithError(dict, PyTuple_GET_ITEM(names, i));  // a string has a hash
-    if (value != nullptr && !(PyDict_Check(value) && PyDict_GET_SIZE(value) == 0)) return false;
-  }
-  return true;
-}
-
 // An error here comes again from the ordinary call.
 bool has_member(PyObject* owner, PyObject* name, PyObject* expected) {
   PyObject* member = PyObject_GetAttr(owner, name);
@@ -39,9 +33,9 @@ bool has_member(PyObject* owner, PyObject* name, PyObject* expected) {
 bool is_plain(const PlainCall& self, PyObject* module) {
   PyObject* state = PyObject_GenericGetDict(module, nullptr);
   if (state == nullptr) PyErr_Clear();
-  const bool is_unwatched = state != nullptr && has_none(self.own_names, state);
+  const bool is_unwatched = state != nullptr && has_none_of(self.own_names, state);
   Py_XDECREF(state);
-  return is_unwatched && has_none(self.global_names, self.globals) &&
+  return is_unwatched && has_none_of(self.global_names, self.globals) &&
          has_member(self.module_class, call_name, self.original);
 }
 

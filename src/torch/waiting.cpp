@@ -4,8 +4,8 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/accumulate.h>
-#include <torch/csrc/autograd/python_variable.h>
 
+#include "arguments.h"
 #include "context.h"
 #include "convolution.h"
 #include "keep.h"
@@ -176,26 +176,19 @@ void destroy(PyObject* self) {
   Py_DECREF(waiting_type);
 }
 
-const at::Tensor& tensor(PyObject* value, const char* name) {
-  TORCH_CHECK_TYPE(THPVariable_Check(value), name, " must be a tensor, not ", Py_TYPE(value)->tp_name);
-  return THPVariable_Unpack(value);
-}
-
 // False if the dict lacks the name. None is an undefined tensor.
 bool read_vector(PyObject* dict, PyObject* name, at::Tensor& vector) {
   PyObject* value = PyDict_Check(dict) ? PyDict_GetItemWithError(dict, name) : nullptr;
-  if (value != nullptr && value != Py_None) vector = tensor(value, "a norm's vector");
+  if (value != nullptr && value != Py_None) vector = as_tensor(value, "a norm's vector");
   return value != nullptr;
 }
-
-bool flag(PyObject* value) { return py::bool_(py::reinterpret_borrow<py::object>(value)); }
 
 using Arguments = PyObject* const*;
 
 PyObject* of(PyObject* /*none*/, Arguments given) {
-  return wrap(Waiting::of(tensor(given[0], "features"), tensor(given[1], "the kernel"),
+  return wrap(Waiting::of(as_tensor(given[0], "features"), as_tensor(given[1], "the kernel"),
                           py::cast<std::vector<int64_t>>(given[2]), py::cast<std::shared_ptr<Rulebook>>(given[3]),
-                          flag(given[4]), flag(given[5])));
+                          as_flag(given[4]), as_flag(given[5])));
 }
 
 PyObject* with_norm(PyObject* self, Arguments given) {
@@ -207,20 +200,17 @@ PyObject* with_norm(PyObject* self, Arguments given) {
   const bool has_all = read_vector(given[0], names[0], norm.scale) && read_vector(given[0], names[1], norm.shift) &&
                        read_vector(given[1], names[2], norm.running_mean) &&
                        read_vector(given[1], names[3], norm.running_var);
-  return wrap(has_all ? held_by(self).with_norm(std::move(norm), flag(given[3])) : std::nullopt);
+  return wrap(has_all ? held_by(self).with_norm(std::move(norm), as_flag(given[3])) : std::nullopt);
 }
 
 PyObject* with_residual(PyObject* self, Arguments given) {
-  return wrap(held_by(self).with_residual(tensor(given[0], "features")));
+  return wrap(held_by(self).with_residual(as_tensor(given[0], "features")));
 }
 
 PyObject* run(PyObject* self, Arguments given) {
-  const bool relu = flag(given[0]);
+  const bool relu = as_flag(given[0]);
   const py::object alive = py::reinterpret_borrow<py::object>(self);
-  return THPVariable_Wrap([&] {
-    const py::gil_scoped_release release;
-    return held_by(self).run(relu);
-  }());
+  return THPVariable_Wrap(without_gil([&] { return held_by(self).run(relu); }));
 }
 
 template <PyObject* (*kMethod)(PyObject*, Arguments), int kCount>
@@ -229,9 +219,8 @@ PyMethodDef method(const char* name, int flags = 0) {
     try {
       TORCH_CHECK_TYPE(count == kCount, "expected ", kCount, " arguments, got ", count);
       return kMethod(self, given);
-    } catch (...) {  // raised again inside pybind11, so that it becomes the same Python error as anywhere else
-      const py::cpp_function raise([error = std::current_exception()] { std::rethrow_exception(error); });
-      return PyObject_CallNoArgs(raise.ptr());
+    } catch (...) {
+      return raise_in_python();
     }
   };
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter)), METH_FASTCALL | flags, nullptr};
