@@ -5,8 +5,16 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __GNUC__
 // Whatever handles vectors must be inlined into the function that names the instruction set.
 #define SPCONV_INLINE [[gnu::always_inline]] inline
+#define SPCONV_VECTOR(bytes) __attribute__((vector_size(bytes)))
+#define SPCONV_PREFETCH(...) __builtin_prefetch(__VA_ARGS__)
+#else
+#define SPCONV_INLINE inline
+#define SPCONV_VECTOR(bytes)
+#define SPCONV_PREFETCH(...)
+#endif
 
 namespace spconv::cpu {
 
@@ -21,7 +29,7 @@ struct LookAhead {
 
   SPCONV_INLINE void look() {
     for (const char* const* stop = next + std::min<int64_t>(lines, end - next); next != stop; ++next) {
-      __builtin_prefetch(*next, 0, 2);
+      SPCONV_PREFETCH(*next, 0, 2);
     }
   }
 };
@@ -65,7 +73,7 @@ struct Tiles {
   static constexpr int kPanelVectors = (kRegisters - 1) / (kTileLines + 1);
 
   // GCC drops the attribute from an alias that depends on a template's parameter.
-  typedef W Vector __attribute__((vector_size(kVectorBytes)));  // NOLINT(modernize-use-using)
+  typedef W Vector SPCONV_VECTOR(kVectorBytes);  // NOLINT(modernize-use-using)
 
   template <int kLines, int kVectors, class Product>
   SPCONV_INLINE static void tile(const Product& product, int first_line, int first_column, LookAhead& ahead) {
@@ -78,7 +86,7 @@ struct Tiles {
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         sums[i][v] = Vector{};
-        __builtin_prefetch(Tile::sums(product, first_line + i) + first_column + v * kLanes, 1);
+        SPCONV_PREFETCH(Tile::sums(product, first_line + i) + first_column + v * kLanes, 1);
       }
     }
 
@@ -138,7 +146,10 @@ struct Tiles {
   }
 };
 
-#ifdef __x86_64__
+#ifndef __GNUC__
+template <class W>
+using Plain = Tiles<W, sizeof(W), 16>;  // without vector types, one lane
+#elif defined(__x86_64__)
 template <class W>
 using Plain = Tiles<W, 16, 16>;
 template <class W>
@@ -168,7 +179,7 @@ void multiply_plain(const Product& product) {
 
 template <class W>
 Simd<W> Simd<W>::best() {
-#ifdef __x86_64__
+#if defined(__GNUC__) && defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f")) return Avx512<W>::simd(multiply_avx512<W>, multiply_avx512<W>);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return Avx2<W>::simd(multiply_avx2<W>, multiply_avx2<W>);

@@ -2,6 +2,8 @@
 // built, the host compiler otherwise. CPU tests thus cover the index arithmetic that the GPU runs.
 #pragma once
 
+#include <atomic>
+#include <bitset>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -46,15 +48,21 @@ SPCONV_HD int count_bits(uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __popc(bits);
 #else
-  return __builtin_popcount(bits);
+  return static_cast<int>(std::bitset<32>(bits).count());
 #endif
+}
+
+// C++17 has no std::atomic_ref.
+inline std::atomic<uint32_t>& as_atomic(uint32_t* word) {
+  static_assert(sizeof(std::atomic<uint32_t>) == sizeof(uint32_t) && std::atomic<uint32_t>::is_always_lock_free);
+  return *reinterpret_cast<std::atomic<uint32_t>*>(word);
 }
 
 SPCONV_HD void atomic_or(uint32_t* target, uint32_t bits) {
 #ifdef __CUDA_ARCH__
   atomicOr(target, bits);
 #else
-  __atomic_fetch_or(target, bits, __ATOMIC_RELAXED);
+  as_atomic(target).fetch_or(bits, std::memory_order_relaxed);
 #endif
 }
 
@@ -65,8 +73,8 @@ SPCONV_HD void atomic_first_row(int32_t* target, int32_t row) {
 #ifdef __CUDA_ARCH__
   atomicMin(word, value);
 #else
-  uint32_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
-  while (value < seen && !__atomic_compare_exchange_n(word, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  uint32_t seen = as_atomic(word).load(std::memory_order_relaxed);
+  while (value < seen && !as_atomic(word).compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
   }
 #endif
 }

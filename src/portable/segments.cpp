@@ -329,9 +329,7 @@ void sort_into_segments(const Context& context, const int32_t* ids, const Segmen
   Buffer<uint64_t> keys(context, segments.terms);
   Buffer<int32_t> order(context, segments.terms);
   for_each(context, segments.terms, KeyById{ids, segments.count, keys.on(context), order.on(context)});
-  int bits = 0;
-  while (segments.count >> bits != 0) ++bits;
-  sort_pairs(context, keys, order, segments.terms, bits);
+  sort_pairs(context, keys, order, segments.terms, bit_width(segments.count));
   for_each(context, std::max(segments.terms, segments.count + 1),
            FillSegments{keys.on(context), order.on(context), segments});
 }

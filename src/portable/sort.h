@@ -6,6 +6,13 @@
 
 namespace spconv::detail {
 
+// The fewest bits that hold `value`.
+inline int bit_width(uint64_t value) {
+  int bits = 0;
+  for (; value != 0; value >>= 1) ++bits;
+  return bits;
+}
+
 // Sorts both arrays by key, stably. Every key is below 2^bits. Either buffer may be replaced by another.
 void sort_pairs(const Context& context, Buffer<uint64_t>& keys, Buffer<int32_t>& values, int64_t count, int bits);
 

@@ -270,7 +270,7 @@ void group_points(const Context& context, const VoxelGrid& grid, const Cells& ce
     std::copy(grid.voxel_size.begin(), grid.voxel_size.end(), body.size);
     for_each(context, points.rows, body);
   });
-  sort_pairs(context, keys, order, points.rows, 64 - __builtin_clzll(cells.volume));
+  sort_pairs(context, keys, order, points.rows, bit_width(cells.volume));
 
   opened = Buffer<int32_t>(context, points.rows);
   for_each(context, points.rows,
