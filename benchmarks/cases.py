@@ -109,6 +109,14 @@ def captured(
     return Job(partial(whole, shuffled), len(batch.indices))
 
 
+def captured_int8(network: Network, grid: Grid, api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
+    """Calibrated on the scan itself. The input, the result and the layers that are not int8 have `dtype`."""
+    batch = grid.batch(points, 1, 4, dtype)
+    x = batch.tensor(api)
+    model = api.to_int8(_calibrated(api, network, batch), [x])
+    return Job(partial(api.capture(model, x, math.ceil(ROOM * len(batch.indices))), x), len(batch.indices))
+
+
 def points_to_features(api: ModuleType, points: Tensor, dtype: torch.dtype) -> Job:
     """From points on the device to 32 features for each point. A peer gets this library's voxelizer."""
     voxelizer = Voxelizer(*DOPS_VOXELS, points.device)
@@ -210,6 +218,7 @@ def _makers() -> Iterator[tuple[str, Maker]]:
         yield f"{name}/train-fused", partial(train, *backbone, form="fused")
         yield f"{name}/captured", partial(captured, *backbone)
         yield f"{name}/captured-from-points", partial(captured, *backbone, from_points=True)
+        yield f"{name}/captured-int8", partial(captured_int8, *backbone)
     yield "centerpoint/infer-compiled", partial(infer, *BACKBONES["centerpoint"], form="compiled")
     yield "centerpoint/train-compiled", partial(train, *BACKBONES["centerpoint"], form="compiled")
     yield "encoder/infer", partial(infer, networks.encoder, CUBIC)

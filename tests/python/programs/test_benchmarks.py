@@ -33,6 +33,7 @@ def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
         "second/infer/fp32",
         "second/captured/fp32",
         "second/captured-from-points/fp32",
+        "second/captured-int8/fp16",
         "centerpoint/train/bf16",
         "centerpoint/infer-fused/fp32",
         "unet/infer/tf32",
