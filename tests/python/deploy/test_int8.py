@@ -185,6 +185,17 @@ def test_the_scale_has_about_the_least_error_over_all_examples(file):
     assert error(scale) < 1.03 * min(error(limit / 127) for limit in torch.linspace(1, values.abs().max(), 200))
 
 
+def test_each_norm_of_a_16_bit_model_keeps_its_own_vectors():
+    layers = [layer for _ in range(30) for layer in (sp.SubMConv3d(16, 16, 1), nn.BatchNorm1d(16))]
+    model, x = sp.SparseSequential(*layers).half().eval(), scan(dtype=torch.half)
+    for norm in layers[1::2]:
+        nn.init.uniform_(norm.weight, 1, 2), nn.init.uniform_(norm.bias, -1, 1)
+    int8 = sp.to_int8(model, [x], keep=[str(i) for i in range(2, 60, 2)])
+    copies = [module for module in int8.modules() if isinstance(module, nn.BatchNorm1d)]
+    for norm, copied in zip(layers[3::2], copies, strict=True):
+        assert torch.equal(copied.weight, norm.weight) and torch.equal(copied.bias, norm.bias)
+
+
 def test_copies_move_and_keep_their_bits(device):
     block, x = Block(), scan()
     int8 = sp.to_int8(block, [x])

@@ -164,7 +164,7 @@ class Layers:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._made: dict[Hashable, Any] = {}
+        self._made: dict[Hashable, tuple[Tensor | None, Any]] = {}
 
     def of(self, node: Node, key: str | None) -> nn.Module:
         """A module that takes `node.reads()`. It stores its rulebook under the key, or undoes the one that did."""
@@ -205,7 +205,7 @@ class Layers:
             case graph.Dequantize():
                 return int8.Dequantize(node.inputs[0].scale, self._dtype)
             case graph.Int8Convolution():
-                weight = self._once(id(step.weight), lambda: int8.PackedWeight(step.weight))
+                weight = self._once(step.weight, "int8", lambda: int8.PackedWeight(step.weight))
                 return int8.Int8Conv(self._settings(node, step, key), weight, step.weight_scale, step.bias)
         raise AssertionError(step)
 
@@ -213,13 +213,14 @@ class Layers:
         scales = node.inputs[0].scale, None if step.residual is None else step.residual.scale, step.output_scale
         return int8.Settings(step.rulebook.window, step.inverse, key, step.relu, scales, self._dtype)
 
-    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
+    def _once(self, source: Tensor | None, form: Hashable, make: Callable[[], Any]) -> Any:
+        """The source is kept, or a later tensor could get its id."""
+        if (key := (id(source), form)) not in self._made:
+            self._made[key] = source, make()
+        return self._made[key][1]
 
     def _parameter(self, tensor: Tensor, dtype: torch.dtype) -> Any:
-        return self._once((id(tensor), dtype), lambda: nn.Parameter(tensor.to(dtype).contiguous()))
+        return self._once(tensor, dtype, lambda: nn.Parameter(tensor.to(dtype).contiguous()))
 
     def _convolution(self, step: graph.Convolution, key: str | None) -> nn.Module:
         window, weight = step.rulebook.window, step.weight
@@ -239,9 +240,7 @@ class Layers:
                 layer = _with_window(kind(*sizes, window.stride, window.padding, **options), window)
         as_matrix, shape = layer._current_plan().reads_weight_as_matrix, layer.weight.shape
         stored = weight.permute(2, 1, 0) if as_matrix else weight
-        layer.weight = self._once(
-            (id(weight), as_matrix, shape), lambda: nn.Parameter(stored.reshape(shape).contiguous())
-        )
+        layer.weight = self._once(weight, (as_matrix, shape), lambda: nn.Parameter(stored.reshape(shape).contiguous()))
         if step.epilogue.bias is not None:
             layer.bias = self._parameter(step.epilogue.bias, self._dtype)
         result: nn.Module = layer
@@ -261,11 +260,11 @@ class Layers:
         def given(vector: Tensor | None, absent: float) -> Any:
             if vector is not None:
                 return vector.float()
-            return self._once((absent, channels), lambda: torch.full([channels], absent, dtype=torch.float32))
+            return self._once(None, (absent, channels), lambda: torch.full([channels], absent, dtype=torch.float32))
 
         variance, epsilon = given(e.variance, 1.0), e.epsilon or 0.0
         if epsilon < (least := torch.finfo(torch.float32).tiny):  # which PyTorch would refuse
-            variance, epsilon = self._once((id(variance), epsilon), lambda: variance + epsilon), least
+            variance, epsilon = self._once(variance, epsilon, lambda: variance + epsilon), least
         affine = e.scale is not None or e.shift is not None
         norm = nn.BatchNorm1d(channels, epsilon, affine=affine, device="meta")
         norm.running_mean, norm.running_var = given(e.mean, 0.0), variance
