@@ -160,6 +160,9 @@ def sites_with_capacity(
     """Only the first `count` rows, int32 [1], are in use. Nothing on such sites waits for the device."""
 
 def rulebook_with_capacity(sites: Sites, geometry: Geometry, rows: int, name: str, status: Status) -> Rulebook: ...
+def load_voxels(features: Tensor, indices: Tensor, all_features: Tensor, all_indices: Tensor, count: Tensor) -> None:
+    """Copies the first two to the start of the next two, and their rows to `count`, in one launch."""
+
 def count_of(sites: Sites) -> Tensor:
     """A copy of the count of sites with a capacity: int32 [1]."""
 

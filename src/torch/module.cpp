@@ -135,6 +135,7 @@ void define_capacities(py::module_& module) {
                const Capacity capacity{rows, std::move(name), &status};
                return Rulebook::build(TorchContext(torch_device(sites->device())), sites, geometry, &capacity);
              });
+  module.def("load_voxels", &load_voxels);
   module.def("count_of", &count_of);
   module.def("set_sites_stream", [](uintptr_t stream) { set_sites_stream(reinterpret_cast<Stream>(stream)); });
 }

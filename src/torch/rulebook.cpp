@@ -2,6 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "../portable/input.h"
 #include "context.h"
 #include "record.h"
 
@@ -49,6 +50,20 @@ std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t
   return std::make_shared<Sites>(context, packed(indices).const_data_ptr(), type, count.const_data_ptr<int32_t>(),
                                  Grid{batch_size, std::move(shape)},
                                  Capacity{indices.size(0), std::move(name), &status});
+}
+
+void load_voxels(const at::Tensor& features, const at::Tensor& indices, const at::Tensor& all_features,
+                 const at::Tensor& all_indices, const at::Tensor& count) {
+  const TorchContext context(count.device());
+  const at::Tensor sources[] = {packed(features), packed(indices)};
+  const auto copy = [&](const at::Tensor& source, const at::Tensor& target) {
+    TORCH_CHECK_VALUE(source.device() == count.device() && target.device() == count.device() &&
+                          target.is_contiguous() && source.nbytes() <= target.nbytes(),
+                      "the voxels do not fit their buffers");
+    return detail::Copy{target.mutable_data_ptr(), source.const_data_ptr(), static_cast<int64_t>(source.nbytes())};
+  };
+  detail::load_voxels(context, copy(sources[0], all_features), copy(sources[1], all_indices),
+                      count.mutable_data_ptr<int32_t>(), static_cast<int32_t>(indices.size(0)));
 }
 
 at::Tensor indices_of(const Sites& sites) {

@@ -13,6 +13,10 @@ std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t
 std::shared_ptr<Sites> make_sites(const at::Tensor& indices, std::vector<int64_t> shape, int64_t batch_size,
                                   const at::Tensor& count, std::string name, Status& status);
 
+// Copies the features and indices to the start of buffers of the same dtypes and widths, and their rows to `count`.
+void load_voxels(const at::Tensor& features, const at::Tensor& indices, const at::Tensor& all_features,
+                 const at::Tensor& all_indices, const at::Tensor& count);
+
 // A fresh int32 copy of the coordinates.
 at::Tensor indices_of(const Sites& sites);
 

@@ -52,9 +52,7 @@ class Voxels:
             raise ValueError(f"features have {rows} rows but indices have {len(indices)}")
         if rows > self.features.shape[0]:
             raise _C.CapacityError(f"input needs a capacity of {rows} rows, but max_voxels is {len(self.features)}")
-        self.features[:rows] = features
-        self.indices[:rows] = indices
-        self.count.fill_(rows)
+        _C.load_voxels(features, indices, self.features, self.indices, self.count)
 
 
 class Clouds:
