@@ -13,6 +13,7 @@
 #include "portable/for_each.h"
 #include "ptx/warp.cuh"
 #include "runtime/launch.h"
+#include "runtime/knobs.h"
 
 namespace spconv::cuda {
 
@@ -31,19 +32,32 @@ struct alignas(8) Item {
   int32_t row;
 };
 
+// What a block's rows read.
+struct Reach {
+  uint32_t lowest_source, pairs;
+};
+
 struct Sorting {
   const int32_t* entries;
   Rows rows;
   int64_t pitch;
   int taps, taps_per_bit, bits;
-  int passes;
+  int passes, window, least_pairs;
   uint32_t* row_masks;
   Item* items;  // [2, pitch]
   int32_t* block_counts;
   int32_t* group_costs;
+  Reach* reaches;
 
   __device__ Item* items_after(int pass) const { return items + (pass % 2) * pitch; }
 };
+
+// A key of two digits in the same order: as in a float, the place of the top bit and the bits that follow it.
+__device__ __forceinline__ uint32_t shortened(uint32_t key) {
+  constexpr int kKept = 2 * kDigitBits - 4;  // which leaves room for the exponents of 28 bits
+  const int dropped = max(31 - __clz(key) - kKept, 0);
+  return (dropped << kKept) + (key >> dropped);
+}
 
 // Calls visit(item, valid) for a warp's share of the items, 32 at a time and in order.
 template <class Visit>
@@ -57,12 +71,37 @@ __device__ __forceinline__ void walk(const Item* items, int64_t begin, int64_t e
   }
 }
 
+// Sorting scatters the gathers over all of x, which then falls out of the L2 cache. So a table with many rows and pairs
+// is sorted in zones: runs of blocks whose sources begin in the same window of rows, such as a few samples of a batch.
+// Rows that read from anywhere make one zone. Fills in, for each block, how many zones follow its own.
+__device__ __forceinline__ void find_zones(const Sorting& s, int64_t rows, int* later) {
+  __shared__ Reach reaches[kThreads];
+  later[threadIdx.x] = 0;
+  if (rows <= s.window) return;
+  if (threadIdx.x < gridDim.x) reaches[threadIdx.x] = s.reaches[threadIdx.x];
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  int64_t pairs = 0;
+  for (int block = 0; block < gridDim.x; ++block) pairs += reaches[block].pairs;
+  if (pairs < rows * s.least_pairs) return;
+  uint32_t window_start = ~0U;
+  for (int block = gridDim.x - 1, zones = 0; block >= 0; --block) {
+    if (const uint32_t lowest = reaches[block].lowest_source; lowest < window_start) {
+      zones += window_start != ~0U;
+      window_start = lowest - lowest % s.window;
+    }
+    later[block] = zones;
+  }
+}
+
 __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
   __shared__ int counts[kWarps][kThreads];
   __shared__ int bit_counts[32];
   __shared__ int bit_places[32];
+  __shared__ int later_zones[kThreads];
+  __shared__ Reach block_reach;
 
   const auto grid = cooperative_groups::this_grid();
   const int warp = threadIdx.x / 32;
@@ -74,19 +113,27 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
 
   // Masks, and how often each bit is set.
   if (warp == 0) bit_counts[lane] = 0;
+  if (threadIdx.x == 0) block_reach = {~0U, 0};
   __syncthreads();
   int frequency = 0;
+  Reach reach{~0U, 0};
   for (int64_t row = begin + lane; row - lane < end; row += 32) {
     uint32_t mask = 0;
     for (int within = 0; within < s.taps_per_bit; ++within) {
       int32_t sources[32];
+      uint32_t present = 0;
 #pragma unroll
       for (int bit = 0; bit < 32; ++bit) {
         const int tap = bit * s.taps_per_bit + within;
         sources[bit] = tap < s.taps ? __ldg(s.entries + tap * s.pitch + row) : -1;
       }
 #pragma unroll
-      for (int bit = 0; bit < 32; ++bit) mask |= (sources[bit] >= 0 ? 1U : 0U) << bit;
+      for (int bit = 0; bit < 32; ++bit) {
+        present |= (sources[bit] >= 0 ? 1U : 0U) << bit;
+        reach.lowest_source = min(reach.lowest_source, static_cast<uint32_t>(sources[bit]));
+      }
+      mask |= present;
+      reach.pairs += __popc(present);
     }
     s.row_masks[row] = mask;
 #pragma unroll
@@ -96,7 +143,12 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
     }
   }
   atomicAdd(&bit_counts[lane], frequency);
+  if (rows > s.window) {
+    atomicMin(&block_reach.lowest_source, reach.lowest_source);
+    atomicAdd(&block_reach.pairs, reach.pairs);
+  }
   __syncthreads();
+  if (threadIdx.x == 0) s.reaches[blockIdx.x] = block_reach;
   int32_t* block_frequencies = s.block_counts + gridDim.x * kThreads;
   if (warp == 0) {
     block_frequencies[blockIdx.x * 32 + lane] = bit_counts[lane];
@@ -105,6 +157,7 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
   grid.sync();
 
   // Keys.
+  find_zones(s, rows, later_zones);
   frequency = 0;
   for (int block = warp; block < gridDim.x; block += kWarps) frequency += block_frequencies[block * 32 + lane];
   atomicAdd(&bit_counts[lane], frequency);
@@ -122,9 +175,13 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
     for (uint32_t mask = s.row_masks[row]; mask != 0; mask &= mask - 1) key |= 1U << bit_places[__ffs(mask) - 1];
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) key ^= key >> distance;
+    if (s.passes * kDigitBits < s.bits) key = shortened(key);
     s.items[row] = {key, static_cast<int32_t>(row)};
   }
 
+  const int own_zone = later_zones[blockIdx.x];
+  const int first_block = __syncthreads_count(later_zones[threadIdx.x] > own_zone);
+  const int end_block = __syncthreads_count(threadIdx.x < gridDim.x && later_zones[threadIdx.x] >= own_zone);
   for (int pass = 0; pass < s.passes; ++pass) {
     const Item* from = s.items_after(pass);
     Item* to = s.items_after(pass + 1);
@@ -143,14 +200,14 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
     int before = 0;
     int all = 0;
 #pragma unroll 16
-    for (int block = 0; block < gridDim.x; ++block) {
+    for (int block = first_block; block < end_block; ++block) {
       const int count = s.block_counts[block * kThreads + threadIdx.x];
       before += block < blockIdx.x ? count : 0;
       all += count;
     }
     int next;
     Scan(scan_storage).ExclusiveSum(all, next);
-    next += before;
+    next += before + first_block * kWarps * share;
     for (int other = 0; other < kWarps; ++other) {
       const int count = counts[other][threadIdx.x];
       counts[other][threadIdx.x] = next;
@@ -187,7 +244,9 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
       if (position < rows) mask |= s.row_masks[sorted[position].row];
     }
     mask = warp_or(mask);
-    if (lane == 0) s.group_costs[group] = __popc(mask);
+    // Zones keep their order. Their costs fall and rise in turn, so that neighbouring groups cost about the same.
+    const int later = group * kGroup < rows ? later_zones[static_cast<unsigned>(group) / static_cast<unsigned>(kWarps * share / kGroup)] : 0;
+    if (lane == 0) s.group_costs[group] = 64 * later + (later % 2 ? 32 - __popc(mask) : __popc(mask));
   }
 }
 
@@ -265,11 +324,11 @@ Buffer<int32_t> restore_entries(const Context& context, const Table& table, cons
 Table::Sorted make_sorted(const Context& context, const Table& table) {
   const int64_t pitch = table.pitch();
   const int64_t groups = pitch / kGroup;
-  const int64_t blocks = std::min<int64_t>(ceil_div(table.rows(), 2 * kThreads), device_of(context).multiprocessors);
+  const int64_t blocks = std::min<int64_t>(ceil_div(table.rows(), spconv_knobs[14] ? spconv_knobs[14] : 2 * kThreads), device_of(context).multiprocessors);
   Table::Sorted sorted{{context, table.taps() * pitch}, {context, pitch}, {context, pitch / Table::kMaskRows}};
   const Buffer<Item> items(context, 2 * pitch);
   const Buffer<uint32_t> row_masks(context, pitch);
-  const Buffer<int32_t> counts(context, blocks * (kThreads + 32) + groups);
+  const Buffer<int32_t> counts(context, blocks * (kThreads + 32 + 2) + groups);
 
   const Buffer<int32_t> entries = table.entries_for_now(context);
   Sorting s{};
@@ -280,10 +339,14 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   s.taps_per_bit = table.taps_per_bit();
   s.bits = ceil_div(s.taps, s.taps_per_bit);
   s.passes = ceil_div(s.bits, kDigitBits);
+  if (spconv_knobs[13] && s.bits <= 28) s.passes = std::min(s.passes, 2);
+  s.window = spconv_knobs[8] ? spconv_knobs[8] : INT_MAX;
+  s.least_pairs = spconv_knobs[15];
   s.row_masks = row_masks.on(context);
   s.items = items.on(context);
   s.block_counts = counts.on(context);
-  s.group_costs = s.block_counts + blocks * (kThreads + 32);
+  s.reaches = reinterpret_cast<Reach*>(s.block_counts + blocks * (kThreads + 32));
+  s.group_costs = s.block_counts + blocks * (kThreads + 32 + 2);
   launch(context, sort_rows_kernel, {blocks, kThreads, 0, true}, s);
   launch(context, copy_groups_kernel, {groups, kGroup}, s, sorted.entries.on(context), sorted.order.on(context),
          sorted.masks.on(context));

@@ -251,6 +251,9 @@ TEST_P(NetworkTest, EqualsBruteForceOnEveryCount) {
 }
 
 TEST_P(NetworkTest, Int8EqualsBruteForce) {
+#ifdef SPCONV_CUDA
+  if (context.is_cuda() && cuda::device_of(context).capability < 80) GTEST_SKIP() << "this GPU has no int8 kernels";
+#endif
   const auto round_to = [](double scale, double value) {
     return std::clamp(std::nearbyint(value / scale), -127.0, 127.0) * scale;
   };

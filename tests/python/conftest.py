@@ -27,6 +27,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On Turing, whichever test reaches an int8 kernel."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if "int8 needs compute capability 8.0" in str(error) and _C.gpu(0).capability < 80:
+            pytest.skip("this GPU has no int8 kernels")
+        raise
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param

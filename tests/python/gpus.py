@@ -22,3 +22,7 @@ def described_as(name):
         yield
     finally:
         _C.describe_gpus(None)
+
+
+def has_int8(device):
+    return device == "cpu" or _C.gpu(0).capability >= 80

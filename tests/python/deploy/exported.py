@@ -179,10 +179,11 @@ def assert_saved(folder, result, dtype):
 
 
 def assert_equals_eager(model, file, clouds, device, folder, *options, dtype=torch.float32):
+    with torch.no_grad():
+        expected = model([points.to(device) for points in clouds])
     result = run_program(file, clouds, device, folder, *options)
     assert result.returncode == 0, result.stderr
-    with torch.no_grad():
-        assert_saved(folder, model([points.to(device) for points in clouds]), dtype)
+    assert_saved(folder, expected, dtype)
     return result.stdout
 
 

@@ -67,6 +67,13 @@ def test_a_t4_ignores_the_tf32_switch(monkeypatch):
         assert_same(layer(x), exact)
 
 
+def test_a_t4_refuses_int8():
+    x = sparse(sites(100), 16)
+    int8 = sp.to_int8(sp.SubMConv3d(16, 16, 3).cuda(), [x])
+    with described_as("t4"), pytest.raises(ValueError, match=r"int8 needs compute capability 8\.0"):
+        int8(x)
+
+
 def test_a_description_must_be_of_a_supported_gpu():
     with pytest.raises(ValueError, match=r"compute capability 7\.5"):
         _C.describe_gpus(_C.Gpu(70, False, 80, 96 * 1024))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import spconv.pytorch
+from gpus import has_int8
 from spconv._demo.street import street_scan
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,6 @@ def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
         "second/infer/fp32",
         "second/captured/fp32",
         "second/captured-from-points/fp32",
-        "second/captured-int8/fp16",
         "centerpoint/train/bf16",
         "centerpoint/infer-fused/fp32",
         "unet/infer/tf32",
@@ -41,6 +41,8 @@ def test_each_kind_of_case_runs_beside_a_peer(tmp_path, device):
         "toolbox/union/fp16",
         "subm16-k5/forward/fp16",
     ]
+    if has_int8(device):
+        names.insert(3, "second/captured-int8/fp16")
     # The 1.x API, whose layers have the same names, stands in for a peer.
     options = ["--peer", "spconv", "--only", "|".join(names), "--seconds", "0", "--json", tmp_path / "out.json"]
     subprocess.run(
