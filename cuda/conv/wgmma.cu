@@ -10,6 +10,7 @@
 #include "conv/dispatch.cuh"
 #include "conv/int8_epilogue.cuh"
 #include "conv/persistent.cuh"
+#include "runtime/driver.h"
 #include "runtime/launch.h"
 
 namespace spconv::cuda {
@@ -137,21 +138,6 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
 #endif
 }
 
-// The driver's own function, found through the runtime, so that importing needs no driver.
-decltype(&cuTensorMapEncodeTiled) tensor_map_encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-#if CUDART_VERSION >= 13000  // the runtime at hand may be an older 12.x than the toolkit, and lack this
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault));
-#else
-    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault));
-#endif
-    if (found == nullptr) throw std::runtime_error("the CUDA driver lacks cuTensorMapEncodeTiled");
-    return found;
-  }();
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 // The TMA tensor map of the weight, whose boxes land as swizzled panels.
 template <class T>
 CUtensorMap map_weights(const Context& context, const GatherGemm& problem, int columns) {
@@ -164,11 +150,13 @@ CUtensorMap map_weights(const Context& context, const GatherGemm& problem, int c
   const cuuint64_t strides[] = {sizeof(T) * sizes[0], sizeof(T) * sizes[0] * sizes[1]};
   const cuuint32_t box[] = {kStageChannels<T>, 1, static_cast<cuuint32_t>(columns)};
   const cuuint32_t steps[] = {1, 1, 1};
+  static const auto encoder = SPCONV_DRIVER_FUNCTION(cuTensorMapEncodeTiled, 12000);
+  if (encoder == nullptr) throw std::runtime_error("the CUDA driver lacks cuTensorMapEncodeTiled");
   CUtensorMap map;
   const auto encode = [&] {
-    return tensor_map_encoder()(&map, kType, 3, const_cast<void*>(problem.weight), sizes, strides, box, steps,
-                                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encoder(&map, kType, 3, const_cast<void*>(problem.weight), sizes, strides, box, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a thread that has not yet launched anything

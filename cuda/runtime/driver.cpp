@@ -2,9 +2,8 @@
 
 #include <cuda.h>
 
+#include <map>
 #include <stdexcept>
-
-#include "runtime/launch.h"
 
 namespace spconv::cuda {
 
@@ -23,12 +22,33 @@ void* driver_function(const char* name, int version) {
   return function;
 }
 
+bool launch_by_driver(const Context& context, const void* kernel, const Shape& shape, void** arguments) {
+  static const auto id_of = SPCONV_DRIVER_FUNCTION(cuCtxGetId, 12000);
+  static const auto launch_kernel = SPCONV_DRIVER_FUNCTION(cuLaunchKernelEx, 12000);
+  unsigned long long current = 0;  // which no later context has, even at the same address
+  if (id_of == nullptr || launch_kernel == nullptr || id_of(nullptr, &current) != CUDA_SUCCESS) return false;
+  thread_local std::map<std::pair<const void*, unsigned long long>, CUfunction> functions;
+  CUfunction& function = functions[{kernel, current}];
+  if (function == nullptr) check(cudaGetFuncBySymbol(&function, kernel));
+
+  CUlaunchAttribute cooperative{};
+  cooperative.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+  cooperative.value.cooperative = 1;
+  CUlaunchConfig config{};
+  config.gridDimX = static_cast<unsigned>(shape.blocks);
+  config.blockDimX = shape.threads;
+  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = shape.shared_bytes;
+  config.hStream = context.stream();
+  config.attrs = &cooperative;
+  config.numAttrs = shape.cooperative ? 1 : 0;
+  return launch_kernel(&config, function, arguments, nullptr) == CUDA_SUCCESS;
+}
+
 int stream_multiprocessors(const Context& context) {
 #if CUDA_VERSION >= 12040
-  static const auto green_context_of =
-      reinterpret_cast<decltype(&cuStreamGetGreenCtx)>(driver_function("cuStreamGetGreenCtx", 12040));
-  static const auto resource_of =
-      reinterpret_cast<decltype(&cuGreenCtxGetDevResource)>(driver_function("cuGreenCtxGetDevResource", 12040));
+  static const auto green_context_of = SPCONV_DRIVER_FUNCTION(cuStreamGetGreenCtx, 12040);
+  static const auto resource_of = SPCONV_DRIVER_FUNCTION(cuGreenCtxGetDevResource, 12040);
   CUgreenCtx green = nullptr;
   // A thread that has no context yet gets an error here, and then the primary one.
   if (green_context_of != nullptr && green_context_of(context.stream(), &green) == CUDA_SUCCESS && green != nullptr) {

@@ -92,11 +92,13 @@ void require_not_capturing(const Context& context) {
   }
 }
 
-void launch_untyped(const Context& context, const void* kernel, const Shape& shape, void** arguments) {
+void launch_untyped(const Context& context, const void* kernel, Shape shape, void** arguments) {
   if (shape.blocks == 0) return;
   detail::require(shape.blocks <= std::numeric_limits<int32_t>::max(), "the input is too large for one launch");
   allow_shared_bytes(context, kernel, shape.shared_bytes);
-  const dim3 grid(static_cast<unsigned>(blocks_to_launch(context, kernel, shape)));
+  shape.blocks = blocks_to_launch(context, kernel, shape);
+  if (launch_by_driver(context, kernel, shape, arguments)) return;
+  const dim3 grid(static_cast<unsigned>(shape.blocks));
   const dim3 block(shape.threads);
   check(shape.cooperative
             ? cudaLaunchCooperativeKernel(kernel, grid, block, arguments, shape.shared_bytes, context.stream())

@@ -23,7 +23,7 @@ struct Shape {
   bool cooperative = false;  // the kernel synchronizes its whole grid
 };
 
-void launch_untyped(const Context& context, const void* kernel, const Shape& shape, void** arguments);
+void launch_untyped(const Context& context, const void* kernel, Shape shape, void** arguments);
 
 // How many blocks of this kernel the whole device runs at once.
 int resident_blocks(const Context& context, const void* kernel, int threads, int shared_bytes);
