@@ -315,7 +315,7 @@ void multiply_int8(const Context& context, const Convolution& conv, const Produc
           ".", device.capability % 10);
   Kernel kernel = device.has_wgmma && conv.kernel != Kernel::kMma ? Kernel::kWgmma : Kernel::kMma;
   const bool narrow =
-      conv.kernel == Kernel::kNarrow || (conv.kernel == Kernel::kAuto && conv.in_channels <= 2 * kMostNarrowChannels);
+      conv.kernel == Kernel::kNarrow || (conv.kernel == Kernel::kAuto && conv.in_channels <= kMostNarrowChannels);
   if (narrow && narrow_fits(device, product.table.taps(), conv.in_channels, conv.out_channels))
     kernel = Kernel::kNarrow;
   plan_and_run(context, conv, product, kernel, Math::kInt8, scales);
