@@ -74,8 +74,8 @@ const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context&
   if constexpr (cuda::kBuilt) {
     const int passes = (std::min(taps_, 32) + 8) / 9;  // of nine bits each
     const double words = static_cast<double>(rows_) * (tuning::kSortWordsPerRow + taps_);
-    const double cost =
-        tuning::kSortMicroseconds + tuning::kSortPassMicroseconds * passes + words * tuning::kSortMicrosecondsPerWord;
+    const double cost = (count_ ? 0 : tuning::kEagerSortMicroseconds) + tuning::kSortMicroseconds +
+                        tuning::kSortPassMicroseconds * passes + words * tuning::kSortMicrosecondsPerWord;
     const double gain = forgone_ + uses * saving;
     forgone_ += saving;
     if (context.is_cuda() && rows_ > 0 && !tried_sorting_ && gain > cost) {

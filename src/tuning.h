@@ -10,7 +10,7 @@ constexpr double kCyclesPerMicrosecond = 1700;
 constexpr double kCapacityInUse = 2.0 / 3;  // the share of its rows that a table with a count is taken to use
 
 // Which kernel (bits).
-constexpr int kMostNarrowChannels = 32;          // in; a wider 16-bit layer is bound by arithmetic
+constexpr int kMostNarrowChannels = 32;          // in; a wider 16-bit or int8 layer is bound by arithmetic
 constexpr int kMostMmaTf32Channels = 16;         // in; up to here the rounded copy that wgmma needs is not repaid
 constexpr int kMostMultiplyAddWeights = 8 * 16;  // for each tap; up to here plain fp32 beats six bf16 products
 constexpr int kLeastManyTaps = 33;               // from here on, a layer of up to 64 channels gathers into registers
@@ -50,6 +50,7 @@ constexpr double kSortMicroseconds = 14;
 constexpr double kSortPassMicroseconds = 8;
 constexpr double kSortMicrosecondsPerWord = 4e-6;  // a row has a word for each tap, and kSortWordsPerRow more
 constexpr int kSortWordsPerRow = 4;
+constexpr double kEagerSortMicroseconds = 20;  // more: the host pays too, and the sort runs beside no other layer
 constexpr double kTapsLeftBySorting = 0.45;
 constexpr double kHeaviestSortedTile = 0.9;             // its time, as a share of an unsorted tile's
 constexpr double kNarrowTimeSavedBySorting = 0.25;      // gathers bind that kernel
@@ -57,6 +58,11 @@ constexpr double kUsesOfASubmanifoldTable = 2;          // layers come in runs o
 constexpr double kMultiplyAddsPerCycleIn16Bits = 1000;  // of mma and narrow, on one multiprocessor
 constexpr double kMultiplyAddsPerCycleInTf32 = 400;
 constexpr double kMultiplyAddsPerCycleInFp32 = 70;
+
+// Sorting in zones, whose sources stay in the L2 cache. A table with fewer pairs gains more from one order for all
+// rows.
+constexpr unsigned kZoneRows = 1 << 17;
+constexpr int kLeastPercentOfPairsForZones = 45;  // of the entries
 
 // The weight gradient's splits (bits).
 constexpr int kPairSplitsPerTap = 4;          // to share the pairs evenly, as taps differ

@@ -13,7 +13,7 @@
 #include "portable/for_each.h"
 #include "ptx/warp.cuh"
 #include "runtime/launch.h"
-#include "runtime/knobs.h"
+#include "tuning.h"
 
 namespace spconv::cuda {
 
@@ -42,7 +42,7 @@ struct Sorting {
   Rows rows;
   int64_t pitch;
   int taps, taps_per_bit, bits;
-  int passes, window, least_pairs;
+  int passes;
   uint32_t* row_masks;
   Item* items;  // [2, pitch]
   int32_t* block_counts;
@@ -51,13 +51,6 @@ struct Sorting {
 
   __device__ Item* items_after(int pass) const { return items + (pass % 2) * pitch; }
 };
-
-// A key of two digits in the same order: as in a float, the place of the top bit and the bits that follow it.
-__device__ __forceinline__ uint32_t shortened(uint32_t key) {
-  constexpr int kKept = 2 * kDigitBits - 4;  // which leaves room for the exponents of 28 bits
-  const int dropped = max(31 - __clz(key) - kKept, 0);
-  return (dropped << kKept) + (key >> dropped);
-}
 
 // Calls visit(item, valid) for a warp's share of the items, 32 at a time and in order.
 template <class Visit>
@@ -77,18 +70,18 @@ __device__ __forceinline__ void walk(const Item* items, int64_t begin, int64_t e
 __device__ __forceinline__ void find_zones(const Sorting& s, int64_t rows, int* later) {
   __shared__ Reach reaches[kThreads];
   later[threadIdx.x] = 0;
-  if (rows <= s.window) return;
+  if (rows <= tuning::kZoneRows) return;
   if (threadIdx.x < gridDim.x) reaches[threadIdx.x] = s.reaches[threadIdx.x];
   __syncthreads();
   if (threadIdx.x != 0) return;
   int64_t pairs = 0;
   for (int block = 0; block < gridDim.x; ++block) pairs += reaches[block].pairs;
-  if (pairs < rows * s.least_pairs) return;
+  if (100 * pairs < rows * s.taps * tuning::kLeastPercentOfPairsForZones) return;
   uint32_t window_start = ~0U;
   for (int block = gridDim.x - 1, zones = 0; block >= 0; --block) {
     if (const uint32_t lowest = reaches[block].lowest_source; lowest < window_start) {
       zones += window_start != ~0U;
-      window_start = lowest - lowest % s.window;
+      window_start = lowest - lowest % tuning::kZoneRows;
     }
     later[block] = zones;
   }
@@ -143,7 +136,7 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
     }
   }
   atomicAdd(&bit_counts[lane], frequency);
-  if (rows > s.window) {
+  if (rows > tuning::kZoneRows) {
     atomicMin(&block_reach.lowest_source, reach.lowest_source);
     atomicAdd(&block_reach.pairs, reach.pairs);
   }
@@ -175,7 +168,6 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
     for (uint32_t mask = s.row_masks[row]; mask != 0; mask &= mask - 1) key |= 1U << bit_places[__ffs(mask) - 1];
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) key ^= key >> distance;
-    if (s.passes * kDigitBits < s.bits) key = shortened(key);
     s.items[row] = {key, static_cast<int32_t>(row)};
   }
 
@@ -245,7 +237,8 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
     }
     mask = warp_or(mask);
     // Zones keep their order. Their costs fall and rise in turn, so that neighbouring groups cost about the same.
-    const int later = group * kGroup < rows ? later_zones[static_cast<unsigned>(group) / static_cast<unsigned>(kWarps * share / kGroup)] : 0;
+    const auto block_groups = static_cast<unsigned>(kWarps * share / kGroup);
+    const int later = group * kGroup < rows ? later_zones[static_cast<unsigned>(group) / block_groups] : 0;
     if (lane == 0) s.group_costs[group] = 64 * later + (later % 2 ? 32 - __popc(mask) : __popc(mask));
   }
 }
@@ -324,7 +317,7 @@ Buffer<int32_t> restore_entries(const Context& context, const Table& table, cons
 Table::Sorted make_sorted(const Context& context, const Table& table) {
   const int64_t pitch = table.pitch();
   const int64_t groups = pitch / kGroup;
-  const int64_t blocks = std::min<int64_t>(ceil_div(table.rows(), spconv_knobs[14] ? spconv_knobs[14] : 2 * kThreads), device_of(context).multiprocessors);
+  const int64_t blocks = std::min<int64_t>(ceil_div(table.rows(), 2 * kThreads), device_of(context).multiprocessors);
   Table::Sorted sorted{{context, table.taps() * pitch}, {context, pitch}, {context, pitch / Table::kMaskRows}};
   const Buffer<Item> items(context, 2 * pitch);
   const Buffer<uint32_t> row_masks(context, pitch);
@@ -339,9 +332,6 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   s.taps_per_bit = table.taps_per_bit();
   s.bits = ceil_div(s.taps, s.taps_per_bit);
   s.passes = ceil_div(s.bits, kDigitBits);
-  if (spconv_knobs[13] && s.bits <= 28) s.passes = std::min(s.passes, 2);
-  s.window = spconv_knobs[8] ? spconv_knobs[8] : INT_MAX;
-  s.least_pairs = spconv_knobs[15];
   s.row_masks = row_masks.on(context);
   s.items = items.on(context);
   s.block_counts = counts.on(context);

@@ -228,3 +228,21 @@ def test_pointwise_layers_at_row_counts_that_cublas_gets_wrong(channels, algo, a
     x, matrix, upstream = features.double(), layer.weight.view(channels).double(), upstream.double()
     for result, expected in zip(actual, [x @ matrix, upstream @ matrix.t(), x.t() @ upstream], strict=True):
         assert torch.equal(result.double().reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["in zones", "in one zone"])
+@pytest.mark.parametrize("mode", ["eager", "captured"])
+def test_a_large_table_with_many_pairs(mode, shuffled):
+    """Samples that follow one another are sorted in zones of their own."""
+    occupied = torch.rand(5, 280, 300, device=DEVICE) < 0.85
+    indices = occupied.nonzero()
+    if shuffled:
+        indices = indices[torch.randperm(len(indices))]
+    features = torch.randint(-2, 3, (len(indices), 8), device=DEVICE).half()
+    x = sp.SparseConvTensor(features, indices.int(), [280, 300], 5)
+    layer = sp.SubMConv2d(8, 8, 3, bias=False).to(DEVICE, HALF).eval().requires_grad_(False)
+    layer.weight.random_(-2, 3)
+    expected = torch.conv2d(x.dense().double(), layer.weight.double().movedim(-1, 1), padding=1)
+    with taking(layer, (layer.algo, "auto", "sorted")):
+        run = layer if mode == "eager" else sp.capture(layer, x, max_voxels=500_000)
+        assert torch.equal(run(x).features.double(), expected.movedim(1, -1)[tuple(indices.T)])
