@@ -101,7 +101,7 @@ def test_values_and_gradients_are_those_of_the_stated_rounding(device, file):
 
 MODELS = {
     "residual": lambda: models.CenterPoint(4, (16, 32, 16, 16, 16))[:2].append(sp.ToDense()),
-    "unet": lambda: sp.SparseSequential(models.MinkUNet(4, (16, 16, 32), (32, 16)), nn.Linear(16, 3)),
+    "unet": lambda: sp.SparseSequential(models.MinkUNet(4, (16, 16, 32), (32, 16)), sp.SubMConv3d(16, 3, 3)),
     "pooled": lambda: models.DOPSUNet(4, (16, 16)),
     "spread": lambda: sp.SparseSequential(
         sp.SubMConv3d(4, 16, 1),
