@@ -37,9 +37,7 @@ constexpr double kFp32StageCycles = 270;
 constexpr double kFp32StepCycles = 110;
 constexpr double kFp32StepCyclesPerColumn = 4.9;
 
-// Splitting a tile's sum over the taps (bits). A tile is 128 rows by 256 columns here, or by 128 in fp32.
-constexpr int kLeastSplits = 3;  // in place of two, narrower tiles do as well
-constexpr int kLeastFp32Splits = 2;
+// Splitting a tile's sum over the taps (bits). A tile is 128 rows by 128 columns here.
 constexpr int kMostSplits = 9;
 constexpr int kLeastStagesToSplit = 72;   // in 16 bits or TF32; a shorter sum does not repay the second launch
 constexpr int kLeastStagesPerSplit = 18;  // which must repay writing and reading a tile of partial sums

@@ -96,6 +96,7 @@ __device__ __forceinline__ int rank_of(int length) {
 template <class T, class Stored, int kGroup, int kRows, int kBatch, int kBlocks>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     depthwise_kernel(const __grid_constant__ Depthwise problem, int slab_blocks) {
+  wait_for_earlier_kernels();
   constexpr int N = kPackWidth<T>;
   constexpr int kPieces = N / kPackWidth<Stored>;  // of one pack's weights
   constexpr int kTapPieces = kGroup * kPieces * kSlabPacks;

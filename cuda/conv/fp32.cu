@@ -71,6 +71,7 @@ __device__ __forceinline__ void multiply_tile(float (&totals)[kColumns / 8][4], 
 
 template <int kColumns>
 __global__ void __launch_bounds__(kPipelineThreads, 1) fp32_kernel(const __grid_constant__ GatherGemm problem) {
+  wait_for_earlier_kernels();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint4 shared[];
   __shared__ Affines<kColumns> affines;

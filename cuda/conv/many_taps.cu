@@ -72,6 +72,7 @@ __device__ __forceinline__ void begin_loads(uint32_t (&loaded)[kStageLoads][2][4
 
 template <class T, int kTapLoads, int kColumns>
 __global__ void __launch_bounds__(kThreads, 1) many_taps_kernel(const __grid_constant__ GatherGemm problem) {
+  wait_for_earlier_kernels();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using L = Layout<kTapLoads, kColumns>;
   extern __shared__ uint4 shared[];

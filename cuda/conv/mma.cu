@@ -126,6 +126,7 @@ class WarpTile {
 template <Math kMath, int kColumns>
 __global__ void __launch_bounds__(kThreads, Layout<kColumns>::kBlocks)
     mma_kernel(const __grid_constant__ GatherGemm problem) {
+  wait_for_earlier_kernels();
   if ((kMath == Math::kTf32 || kMath == Math::kInt8) && !kOnTensorCores<kMath>) __trap();
   using L = Layout<kColumns>;
   using T = Element<kMath>;

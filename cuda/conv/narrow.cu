@@ -131,6 +131,7 @@ __device__ __forceinline__ void store(const GatherGemm& problem, const int32_t (
 // lacks.
 template <class T, int kWords, int kColumns, bool kMasked>
 __global__ void __launch_bounds__(kThreads, 1) narrow_kernel(const __grid_constant__ GatherGemm problem, int warps) {
+  wait_for_earlier_kernels();
   if (!kHasMma<T>) __trap();
   using Fragment = detail::Pack<uint32_t, 4>;
   constexpr int kTiles = kColumns / 16;

@@ -105,14 +105,13 @@ class Planner {
     if (!fp32 && stages < kLeastStagesToSplit) return {};
     const int mask_bits = ceil_div(table_.taps(), table_.taps_per_bit());
     Splitting splitting;
-    splitting.least = fp32 ? kLeastFp32Splits : kLeastSplits;
     splitting.most =
         std::min({kMostSplits, mask_bits, stages / (fp32 ? kLeastFp32StagesPerSplit : kLeastStagesPerSplit)});
-    splitting.room = multiprocessors_ / ceil_div(out_, fp32 ? 128 : 256);
+    splitting.room = multiprocessors_ / ceil_div(out_, 128);
     if (const int splits = conv_.tiling.splits; splits > 0) {
-      splitting = {2, splits, splits * static_cast<int>(ceil_div(table_.rows(), Splitting::kRows))};
+      splitting = {splits, splits * static_cast<int>(ceil_div(table_.rows(), Splitting::kRows))};
     }
-    if (std::min(splitting.most, splitting.room) < splitting.least) return {};
+    if (std::min(splitting.most, splitting.room) < 2) return {};
     // Without a count, the number is known here.
     if (!table_.count()) splitting.most = splitting.splits(static_cast<int>(table_.rows()));
     return splitting;

@@ -13,13 +13,13 @@ namespace spconv::cuda {
 struct Splitting {
   static constexpr int kRows = 128;
 
-  int least = 2, most = 1;    // fewer than `least` are not worth it
+  int most = 1;
   int room = 0;               // for so many times kRows rows of partial sums
   float* partials = nullptr;  // [splits, rows in use, y_pitch]
 
   SPCONV_HD int splits(int rows) const {
     const int fitting = most == 1 || rows <= 0 ? 1 : room / detail::ceil_div(rows, kRows);
-    return fitting < least ? 1 : fitting < most ? fitting : most;
+    return fitting < 2 ? 1 : fitting < most ? fitting : most;
   }
 };
 

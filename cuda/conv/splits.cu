@@ -16,6 +16,7 @@ constexpr int kRun = 4;  // adjacent channels of a thread
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_constant__ GatherGemm problem) {
+  wait_for_earlier_kernels();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   const int rows = problem.rows_in_use();
   const int splits = problem.splitting.splits(rows);
@@ -63,8 +64,7 @@ __global__ void __launch_bounds__(kThreads) add_splits_kernel(const __grid_const
 
 void add_splits(const Context& context, const GatherGemm& problem, Math math) {
   if (problem.splitting.most == 1) return;
-  const int64_t rows =
-      std::min<int64_t>(problem.rows, int64_t{problem.splitting.room} / problem.splitting.least * Splitting::kRows);
+  const int64_t rows = std::min<int64_t>(problem.rows, int64_t{problem.splitting.room} / 2 * Splitting::kRows);
   const int64_t blocks = std::min<int64_t>(ceil_div(rows * problem.y_pitch, kThreads * kRun),
                                            2048 / kThreads * device_of(context).multiprocessors);
   with_math(math, [&](auto kMath) {

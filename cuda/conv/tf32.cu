@@ -9,6 +9,7 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads) round_kernel(const float4* values, int64_t quads, uint4* rounded) {
+  wait_for_earlier_kernels();
 #if __CUDA_ARCH__ >= 800
   const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (i >= quads) return;

@@ -15,6 +15,7 @@ constexpr int kThreads = 256;
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     blocks_kernel(const Weight weight, int columns, int taps, int steps, int64_t threads, uint4* blocks) {
+  wait_for_earlier_kernels();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr bool kInParts = std::is_same_v<T, float>;
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -77,6 +78,7 @@ constexpr int kSide = 64;
 // A block turns kSide by kSide channels of one tap, reading and writing 16 bytes at a time.
 template <class Source, class T>
 __global__ void __launch_bounds__(kThreads) transpose_kernel(const Weight weight, T* packed) {
+  wait_for_earlier_kernels();
   constexpr int kRead = 16 / sizeof(Source);
   constexpr int kWritten = 16 / sizeof(T);
   __shared__ T square[kSide][kSide + 2];  // [in, out]; an odd number of words to a row spreads a column over the banks

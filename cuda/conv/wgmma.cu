@@ -92,6 +92,7 @@ __device__ __forceinline__ void consume_tile(const GatherGemm& problem, const Sc
 template <class T, int kRows, int kColumns>
 __global__ void __launch_bounds__(kPipelineThreads, 1)
     wgmma_kernel(const __grid_constant__ GatherGemm problem, const __grid_constant__ CUtensorMap weights) {
+  wait_for_earlier_kernels();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint4 shared[];
   __shared__ Affines<kColumns> affines;

@@ -194,6 +194,7 @@ template <class T, int N, bool kAdds>
 __global__ void __launch_bounds__(kThreads, 1)
     normalize_kernel(Phases phases, Tiling tiling, BatchNorm norm, ForwardArrays<Pack<T, N>> arrays,
                      RunningStatistics running) {
+  wait_for_earlier_kernels();
   using P = Pack<T, N>;
   static_assert(N <= 8, "a pack's mask is one byte");
   const Place place(tiling);
@@ -265,6 +266,7 @@ struct GradientArrays {
 template <class T, int N, bool kMasked>
 __global__ void __launch_bounds__(kThreads, 1)
     gradient_kernel(Phases phases, Tiling tiling, BatchNorm norm, GradientArrays<Pack<T, N>> arrays) {
+  wait_for_earlier_kernels();
   using Sums = GradientSums<N>;
   using P = Pack<T, N>;
   constexpr int kBatch = kLoadsInFlight / 2;

@@ -31,17 +31,23 @@ bool launch_by_driver(const Context& context, const void* kernel, const Shape& s
   CUfunction& function = functions[{kernel, current}];
   if (function == nullptr) check(cudaGetFuncBySymbol(&function, kernel));
 
-  CUlaunchAttribute cooperative{};
-  cooperative.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-  cooperative.value.cooperative = 1;
   CUlaunchConfig config{};
   config.gridDimX = static_cast<unsigned>(shape.blocks);
   config.blockDimX = shape.threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = shape.shared_bytes;
   config.hStream = context.stream();
-  config.attrs = &cooperative;
-  config.numAttrs = shape.cooperative ? 1 : 0;
+  CUlaunchAttribute attributes[2]{};
+  config.attrs = attributes;
+  if (shape.cooperative) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attributes[config.numAttrs++].value.cooperative = 1;
+  }
+  // Only the code with wgmma has the instruction of wait_for_earlier_kernels. A graph gains nothing by it.
+  if (real_device_of(context).has_wgmma && !is_capturing(context)) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+  }
   return launch_kernel(&config, function, arguments, nullptr) == CUDA_SUCCESS;
 }
 

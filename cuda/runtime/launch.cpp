@@ -84,10 +84,15 @@ void check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA error in spconv: ") + cudaGetErrorString(status));
 }
 
-void require_not_capturing(const Context& context) {
+bool is_capturing(const Context& context) {
+  if (context.stream() == nullptr) return false;  // the default stream cannot be
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(context.stream(), &status));
-  if (status != cudaStreamCaptureStatusNone) {
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void require_not_capturing(const Context& context) {
+  if (is_capturing(context)) {
     throw std::runtime_error("a CUDA graph cannot wait for a row count: give every set of sites a Capacity");
   }
 }

@@ -64,6 +64,7 @@ __device__ __forceinline__ void report(Findings* findings, int64_t distinct_site
 // which saves a pass over each level. `scratch` has the first fault and their count, then each level's count of bits.
 __global__ void __launch_bounds__(kThreads, 2)
     build_index_kernel(const IndexLayout layout, const GivenKeys keys, uint32_t* scratch, Findings* findings) {
+  wait_for_earlier_kernels();
   __shared__ uint32_t reserved;
   const auto grid = cooperative_groups::this_grid();
   uint32_t* const first_fault = scratch;
@@ -124,6 +125,7 @@ struct Add {
 // New sites ascend: each block counts the bits of its nodes, then numbers them from the sum of the blocks before it.
 __global__ void __launch_bounds__(kThreads, 2)
     build_index_kernel(const IndexLayout layout, const ReachedKeys keys, uint32_t* block_bits, Findings* findings) {
+  wait_for_earlier_kernels();
   using Reduce = cub::BlockReduce<Totals, kThreads>;
   __shared__ Reduce::TempStorage storage;
   __shared__ Totals totals;

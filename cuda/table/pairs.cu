@@ -25,6 +25,7 @@ struct Lists {
 
 template <bool kMove>
 __global__ void __launch_bounds__(kThreads) pairs_kernel(const Lists lists) {
+  wait_for_earlier_kernels();
   __shared__ int warp_counts[kWarps];
   __shared__ int earlier_counts[kWarps];
   const int tap = blockIdx.x / lists.segments;

@@ -88,6 +88,7 @@ __device__ __forceinline__ void find_zones(const Sorting& s, int64_t rows, int* 
 }
 
 __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
+  wait_for_earlier_kernels();
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
   __shared__ int counts[kWarps][kThreads];
@@ -245,6 +246,7 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
 
 __global__ void __launch_bounds__(kGroup)
     copy_groups_kernel(const Sorting s, int32_t* __restrict__ entries, int32_t* order, uint32_t* masks) {
+  wait_for_earlier_kernels();
   __shared__ int warp_ahead[kGroup / 32];
   __shared__ uint32_t warp_masks[kGroup / 32];
   const int group = blockIdx.x;

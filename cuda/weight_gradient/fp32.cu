@@ -182,6 +182,7 @@ __device__ __forceinline__ void consume(const PairGemm& problem, const Place& pl
 
 template <int kColumns>
 __global__ void __launch_bounds__(kPipelineThreads, 1) pair_fp32_kernel(const PairGemm problem) {
+  wait_for_earlier_kernels();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using L = Layout<kColumns>;
   extern __shared__ uint4 shared[];

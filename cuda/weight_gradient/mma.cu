@@ -159,6 +159,7 @@ __device__ __forceinline__ void join(float (&sums)[kTiles][4], float4* cells) {
 
 template <class L>
 __global__ void __launch_bounds__(kThreads, L::kBlocks) pair_mma_kernel(const PairGemm problem) {
+  wait_for_earlier_kernels();
   if (L::kMath == Math::kTf32 && !kOnTensorCores<L::kMath>) __trap();
   using T = typename L::T;
   constexpr int kWidth = L::kWidth;

@@ -17,6 +17,7 @@ namespace {
 // kLanes adjacent threads share the splits of four adjacent weights, and add their sums in a fixed tree.
 template <int kLanes>
 __global__ void __launch_bounds__(256) add_partials_kernel(const PairGemm problem, int out_channels, int in_channels) {
+  wait_for_earlier_kernels();
   const int64_t thread = int64_t{blockIdx.x} * 256 + threadIdx.x;
   const int64_t quad = thread / kLanes;
   const int row_quads = problem.in_channels / 4;

@@ -103,6 +103,7 @@ __device__ __forceinline__ void consume(const PairGemm& problem, const Place& pl
 
 template <class T, int kColumns>
 __global__ void __launch_bounds__(kPipelineThreads, 1) pair_wgmma_kernel(const PairGemm problem) {
+  wait_for_earlier_kernels();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint4 shared[];
   PipelineFor<kColumns> pipe(shared, /*tma_writers=*/0);

@@ -17,12 +17,14 @@ constexpr int kForEachThreads = 256;
 
 template <class Body>
 __global__ void __launch_bounds__(kForEachThreads) for_each_kernel(int64_t count, const Body body) {
+  cuda::wait_for_earlier_kernels();
   const int64_t i = int64_t{blockIdx.x} * kForEachThreads + threadIdx.x;
   if (i < count) body(i);
 }
 
 template <class Body>
 __global__ void __launch_bounds__(kForEachThreads) for_each_cell_kernel(int64_t rows, unsigned width, const Body body) {
+  cuda::wait_for_earlier_kernels();
   const int64_t i = int64_t{blockIdx.x} * kForEachThreads + threadIdx.x;
   const int64_t row = i >> 32 == 0 ? static_cast<unsigned>(i) / width : i / width;  // 64-bit division is slow
   if (row < rows) body(row, static_cast<int>(i - row * width));
@@ -31,6 +33,7 @@ __global__ void __launch_bounds__(kForEachThreads) for_each_cell_kernel(int64_t 
 template <class Body>
 __global__ void __launch_bounds__(kForEachThreads)
     for_each_layer_kernel(int64_t rows, unsigned layers, const Body body) {
+  cuda::wait_for_earlier_kernels();
   const int64_t row = int64_t{blockIdx.x / layers} * kForEachThreads + threadIdx.x;
   if (row < rows) body(row, static_cast<int>(blockIdx.x % layers));
 }

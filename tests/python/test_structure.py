@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import torch
@@ -88,3 +89,12 @@ def test_private_pytorch_names_stand_in_one_module():
     found = {module: names for module, tree in MODULES.items() if (names := set(private_torch_names(tree)))}
     assert found.pop("pytorch._torch_compat") >= {"tensor._version", "torch._check", "torch.utils._pytree"}
     assert found == {}
+
+
+def test_every_kernel_begins_by_waiting_for_earlier_ones():
+    """One that did not would race with them, and only now and then."""
+    checkout = Path(__file__).parents[2]
+    text = "".join(path.read_text() for folder in ("cuda", "src") for path in (checkout / folder).rglob("*.*"))
+    kernels = re.findall(r"__global__[^{]*?(\w+)\([^()]*\) \{\s*(?:cuda::)?(\w*)", text)
+    assert len(kernels) == text.count("__global__")
+    assert [name for name, first in kernels if first != "wait_for_earlier_kernels"] == ["probe"]
