@@ -56,6 +56,8 @@ def cmake_architectures(arch_list: str) -> str:
         capability = int(match[1] + match[2])
         if capability < OLDEST_CAPABILITY:  # containers often come with a long list
             say(f"leaving out compute capability {entry}")
+            if match[3]:  # which was to serve every later GPU
+                targets.add(f"{OLDEST_CAPABILITY}-virtual")
             continue
         targets.add("90a-real" if capability == 90 else f"{capability}-real")  # wgmma exists only in sm_90a
         if match[3]:

@@ -21,6 +21,7 @@ SetupError = SETUP["SetupError"]
         ("9.0a+PTX", "90-virtual;90a-real"),
         ("8.6 12.0;8.6", "120-real;86-real"),
         ("6.1;7.0;7.5", "75-real"),
+        ("7.0+PTX;7.5", "75-real;75-virtual"),
         ("Ampere", "80-real;86-real;86-virtual"),
         ("Ampere+Tegra", "87-real"),
         ("Maxwell+Tegra;Pascal Volta Turing", "75-real;75-virtual"),
