@@ -481,3 +481,9 @@ def test_the_whole_detector(device, tmp_path, monkeypatch, capsys):
         float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "relative difference" in line
     ]
     assert len(differences) == 3 and max(differences) < 1e-4
+
+
+def test_the_input_keeps_its_capacity_before_a_strided_layer(path):
+    model = sp.SparseSequential(sp.SparseConv3d(4, 8, 2, 2), sp.ToDense()).eval()
+    sp.export_onnx(model, scan(0), path, max_voxels=5000, capacities={"0": 400})
+    assert sp.load(path).capacities["input"] == 5000

@@ -137,7 +137,8 @@ class _Reader:
                 "Standard ONNX is for ONNX Runtime or TensorRT"
             )
         with at(first):
-            sites = StoredSites(INPUT, first.bound(), first.integers("input_spatial_shape", 3), 1)
+            rows = max([first.bound(), *first.integers("input_shape")[:1]])  # a strided layer's bound may be less
+            sites = StoredSites(INPUT, rows, first.integers("input_spatial_shape", 3), 1)
             channels = self._weight(first).shape[-1]
         self.assembly = Assembly(graph.Input(), sites, channels, torch.float16)
         self._values = {inputs[0].name: self.assembly.nodes[0]}
