@@ -196,6 +196,15 @@ def test_each_norm_of_a_16_bit_model_keeps_its_own_vectors():
         assert torch.equal(copied.weight, norm.weight) and torch.equal(copied.bias, norm.bias)
 
 
+def test_training_mode_changes_no_norm_of_a_loaded_model(file):
+    points = cloud(200, 0)
+    sp.export(sp.to_int8(fitted("unet"), [points]), points, file, **LIMITS)
+    loaded = sp.load(file)
+    expected = loaded(points)
+    assert_same_results(loaded.train()(points), expected, share=0)
+    assert_same_results(loaded.eval()(points), expected, share=0)
+
+
 def test_copies_move_and_keep_their_bits(device):
     block, x = Block(), scan()
     int8 = sp.to_int8(block, [x])
@@ -247,6 +256,8 @@ def then(function):
         (lambda x: x, True, True),
         (lambda x: (x.dense(), x.dense(False), sp.SparseGlobalAvgPool()(x)), True, True),
         (lambda x: x.dense().permute(0, 1, 4, 2, 3).flatten(1, 2), True, False),
+        (lambda x: x.features.relu() if x.spatial_shape[0] % 2 else x.features, True, False),
+        (lambda x: x.features.relu() if min(x.spatial_shape) > 5 else x.features, True, False),
         (lambda x: x.dense().squeeze(0), False, False),
         (lambda x: x.features + x.batch_size, False, True),
         (lambda x: [x.features, x.spatial_shape[0]], True, False),

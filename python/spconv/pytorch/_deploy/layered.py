@@ -52,6 +52,12 @@ class Layered(SparseModule):
         with torch.no_grad():
             return self._result(x, self._walk(x))
 
+    def train(self, mode: bool = True) -> Any:
+        """The norms that are not in an int8 weight stay frozen, like those that are."""
+        super().train(mode and not self._has_int8)
+        self.training = mode
+        return self
+
     def _result(self, x: SparseConvTensor, outputs: list[Any]) -> Any:
         return outputs
 

@@ -85,12 +85,6 @@ class Int8Model(Layered):
         """Print it, or read `int8`, a list of names, and `left`, a list of (name, reason)."""
         return self._report
 
-    def train(self, mode: bool = True) -> Any:
-        """The norms that are not in an int8 weight stay frozen, like those that are."""
-        super().train(False)
-        self.training = mode
-        return self
-
     def _made_real(self) -> Int8Model:
         for position, step in enumerate(self.steps):
             if isinstance(step, FAKES):

@@ -100,8 +100,7 @@ class Trace:
         self.run = Run(self.padded.checked(example, Lowering()))
         sites = sites_of(self.run.graph.nodes[0])
 
-        wider = None if has_points else self._probe([2 * size for size in sites.shape], sites.batch_size)
-        takes_any_grid = wider is not None and self.run.is_like(wider) and self.run.sizes() == wider.sizes()
+        takes_any_grid = not has_points and self._is_alike_on_other_grids(sites.shape, sites.batch_size)
         self.shape = None if takes_any_grid else sites.shape[:]
         self.batch_size = None if self._free_batch_axis(sites.shape, sites.batch_size) else sites.batch_size
 
@@ -112,6 +111,18 @@ class Trace:
             raise
         except Exception:  # the model does not take this input, or does something else with it
             return None
+
+    def _is_alike_on_other_grids(self, shape: list[int], batch_size: int) -> bool:
+        """Models ask whether a size is odd, a multiple of their stride, or too small for another level."""
+
+        def is_alike(run: Run | None) -> bool:
+            return run is not None and self.run.is_like(run) and self.run.sizes() == run.sizes()
+
+        larger = [2 * size + 1 for size in shape], [(size // 64 + 1) * 128 for size in shape]
+        if not all(is_alike(self._probe(other, batch_size)) for other in larger):
+            return False
+        smaller = (self._probe([-(-size // divisor) for size in shape], batch_size) for divisor in (2, 8))
+        return all(run is None or is_alike(run) for run in smaller)  # the layers themselves may need more cells
 
     def _free_batch_axis(self, shape: list[int], batch_size: int) -> bool:
         """Writes -1 for the sizes that follow the batch size, if the model lets it."""
