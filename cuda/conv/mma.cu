@@ -19,17 +19,17 @@ constexpr int kPieces = 4;  // of 16 bytes, in a row of a stage
 constexpr int kRowBytes = 16 * kPieces;
 
 // Two blocks or more fit every multiprocessor: 100 KiB, less one for each block, or 64 KiB without cp.async.
-template <int kColumns>
+template <Math kMath, int kColumns>
 struct Layout {
   static constexpr int kColumnWarps = kColumns == 128 ? 2 : 1;  // square warps read shared memory least
   static constexpr int kRowTiles = 2 * kColumnWarps;
   static constexpr int kTiles = kColumns / kColumnWarps / 8;
-  static constexpr int kStages = kHasAsyncCopies && kColumns != 64 ? 3 : 2;
+  // For the widest 16-bit tile, a third block hides more latency than a third stage.
+  static constexpr bool kThreeBlocks = kColumns == 128 && sizeof(Element<kMath>) == 2;
+  static constexpr int kStages = kHasAsyncCopies && kColumns != 64 && !kThreeBlocks ? 3 : 2;
   static constexpr int kStageBytes = (kRows + kColumns) * kRowBytes;
-  static constexpr int kBlocks = kHasAsyncCopies ? (kColumns == 16   ? 6
-                                                    : kColumns <= 64 ? 4
-                                                                     : 2)
-                                                 : (kColumns <= 32 ? 3 : 2);
+  static constexpr int kBlocksWithAsyncCopies = kColumns == 16 ? 6 : kColumns <= 64 ? 4 : kThreeBlocks ? 3 : 2;
+  static constexpr int kBlocks = kHasAsyncCopies ? kBlocksWithAsyncCopies : kColumns <= 32 ? 3 : 2;
   static_assert(kRows == kThreads / 32 / kColumnWarps * 16 * kRowTiles, "the warps cover the tile");
   static_assert(2 * kStages * kStageBytes <= (kHasAsyncCopies ? 98 : 64) * 1024);
 };
@@ -124,11 +124,11 @@ class WarpTile {
 };
 
 template <Math kMath, int kColumns>
-__global__ void __launch_bounds__(kThreads, Layout<kColumns>::kBlocks)
+__global__ void __launch_bounds__(kThreads, Layout<kMath, kColumns>::kBlocks)
     mma_kernel(const __grid_constant__ GatherGemm problem) {
   wait_for_earlier_kernels();
   if ((kMath == Math::kTf32 || kMath == Math::kInt8) && !kOnTensorCores<kMath>) __trap();
-  using L = Layout<kColumns>;
+  using L = Layout<kMath, kColumns>;
   using T = Element<kMath>;
   __shared__ union alignas(128) {
     char stages[L::kStages * L::kStageBytes];
