@@ -77,8 +77,8 @@ class Planner {
 
  private:
   struct Estimate {
-    Tile tile;
-    double microseconds;
+    Tile tile{};
+    double cycles = std::numeric_limits<double>::infinity();
   };
 
   int value_bytes() const { return math_ == Math::kInt8 ? 1 : size_of(conv_.dtype); }
@@ -143,35 +143,37 @@ class Planner {
            round_up(row_bytes(), 32) / 128.0 * kCyclesPerFilledStageRow * stage_rows;
   }
 
-  double microseconds(Tile tile, bool sorted) const {
+  // For both row orders at once, since a small layer's time is the host's.
+  const Estimate& quickest(bool sorted) const {
+    if (best_[0].tile.rows > 0) return best_[sorted];
     const int parts = splits();
-    const double full_tile = ceil_div(table_.taps(), parts) * tap_cycles(tile);
-    const int stored_bytes = tile.rows * tile.columns * (parts > 1 ? 4 : value_bytes());
-    const double store = kStoreCycles + stored_bytes / kStoredBytesPerCycle;
-    const int blocks = std::max(1, multiprocessors_ / ceil_div(out_, tile.columns));
-    const double rounds = static_cast<double>(ceil_div(likely_rows(), tile.rows) * parts) / blocks;
-    // However well the rows sort, some tile uses about every tap.
-    const double tiles =
-        sorted ? kHeaviestSortedTile + kTapsLeftBySorting * std::max(rounds - 1, 0.0) : std::ceil(rounds);
-    return (tiles * full_tile + std::ceil(rounds) * store) / kCyclesPerMicrosecond;
-  }
-
-  Estimate quickest(bool sorted) const {
-    Estimate best{{}, std::numeric_limits<double>::infinity()};
+    const int taps = ceil_div(table_.taps(), parts);
+    const auto rows = static_cast<unsigned>(likely_rows());
     const auto try_each = [&](const auto& tiles) {
       for (const Tile tile : tiles) {
-        const double time = microseconds(tile, sorted);
-        if (time < best.microseconds) best = {tile, time};
+        const double full_tile = taps * tap_cycles(tile);
+        const int stored_bytes = tile.rows * tile.columns * (parts > 1 ? 4 : value_bytes());
+        const double store = kStoreCycles + stored_bytes / kStoredBytesPerCycle;
+        const int blocks = std::max(1, multiprocessors_ / ceil_div(out_, tile.columns));
+        const double rounds = static_cast<double>(ceil_div(rows, tile.rows)) * parts / blocks;
+        const double whole_rounds = std::ceil(rounds);
+        // However well the rows sort, some tile uses about every tap.
+        const double full_tiles[] = {whole_rounds,
+                                     kHeaviestSortedTile + kTapsLeftBySorting * std::max(rounds - 1, 0.0)};
+        for (const int order : {0, 1}) {
+          const double cycles = full_tiles[order] * full_tile + whole_rounds * store;
+          if (cycles < best_[order].cycles) best_[order] = {tile, cycles};
+        }
       }
     };
     variant_ == Variant::kFp32 ? try_each(kFp32Tiles) : try_each(kWgmmaTiles);
-    return best;
+    return best_[sorted];
   }
 
   // Microseconds that this call would save if the table were sorted.
   double saving_by_sorting() const {
     if (variant_ != Variant::kNarrow && variant_ != Variant::kMma) {
-      return quickest(false).microseconds - quickest(true).microseconds;
+      return (quickest(false).cycles - quickest(true).cycles) / kCyclesPerMicrosecond;
     }
     const double per_cycle = math_ == Math::kFloat32 ? kMultiplyAddsPerCycleInFp32
                              : math_ == Math::kTf32  ? kMultiplyAddsPerCycleInTf32
@@ -189,6 +191,7 @@ class Planner {
   int multiprocessors_;
   Variant variant_;
   Splitting splitting_;
+  mutable Estimate best_[2];  // by whether the rows are sorted
 };
 
 Bytes weight_for(const Context& context, const Convolution& conv, const Weight& weight, const Planner& plan, Tile tile,
