@@ -173,15 +173,16 @@ def test_a_unet_stays_int8_from_its_stem_to_its_head_unless_kept(file):
     assert_same_results(kept(points), model(points), 2 * ROUNDING)
 
 
-def test_the_scale_has_about_the_least_error_over_all_examples(file):
+def test_the_scale_has_about_the_least_error_over_all_examples_but_for_outliers(file):
     def error(scale):
         return ((values / scale).round().clamp(-127, 127) * scale - values).square().sum()
 
     examples = [scan(seed, rows=600) for seed in range(3)]
     examples[1] = examples[1].replace_feature(examples[1].features ** 3)
-    values = torch.cat([x.features for x in examples]).double()
+    examples[2].features[0, 0] = 1000
+    values = torch.cat([x.features for x in examples]).double().flatten()
+    values = values.abs().sort().values[: -int(1e-4 * len(values))]
     scale = steps_of(sp.to_int8(sp.SubMConv3d(16, 16, 1), examples), scan(), file)[0]["scale"]
-    assert 127 * scale < values.abs().max()
     assert error(scale) < 1.03 * min(error(limit / 127) for limit in torch.linspace(1, values.abs().max(), 200))
 
 

@@ -16,6 +16,7 @@ from spconv.pytorch._ops.int8 import LARGEST, LEAST_SCALE
 
 # A magnitude's bin is its bits as bf16, so the bins are the same for any range, and one pass over the examples will do.
 _BINS, _FIRST_INFINITE = 2**15, 0x7F80
+_OUTLIERS = 1e-4  # the share of the largest values that is left out: their squares could outweigh all the rest
 
 
 def histogram(features: Tensor) -> Tensor:
@@ -27,6 +28,8 @@ def best_scale(counts: Tensor) -> float:
     """The one with the least squared error: a smaller scale rounds more finely, and clamps more values."""
     bins = counts[1:].nonzero().flatten() + 1  # zero is exact
     values, counts = bins.to(torch.int16).view(torch.bfloat16).double(), counts[bins].double()
+    is_usual = counts.flip(0).cumsum(0).flip(0) > _OUTLIERS * counts.sum()
+    values, counts = values[is_usual], counts[is_usual]
     scales = values[-1024:, None] / LARGEST  # each of the largest values may be the limit
     rounding = torch.minimum(values**2, scales**2 / 12)  # one far below the scale is off by only itself
     errors = (rounding + (values - LARGEST * scales).clamp(min=0) ** 2) @ counts
