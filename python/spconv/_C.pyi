@@ -360,8 +360,11 @@ def is_jit_tracing() -> bool: ...
 def pack_hooks() -> list[object]:
     """Those of the saved-tensor hooks that are active, innermost first."""
 
+def may_be_reentrant() -> bool:
+    """True in the forward of any autograd Function, and in backward."""
+
 def note_read(sparse: object) -> None:
-    """Under saved-tensor hooks, calls `recomputation.guard`."""
+    """Wherever a checkpoint may be at work, calls `recomputation.guard`."""
 
 def read_features(sparse: object) -> Tensor:
     """`note_read`, and then `sparse._features`."""

@@ -2,6 +2,8 @@
 
 #include <memory>
 
+#include "watchers.h"
+
 namespace spconv::pytorch {
 
 namespace {
@@ -26,7 +28,7 @@ PyObject* has_none(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t 
 PyObject* with_features(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   static PyObject* const features = PyUnicode_InternFromString("_features");
   static PyObject* const shape = PyUnicode_InternFromString("_shape");
-  if (!takes_two(count)) return nullptr;
+  if (!takes_two(count) || !guard_read(arguments[0], false)) return nullptr;
   const Owned own(PyObject_GenericGetDict(arguments[0], nullptr));
   const Owned state(own ? PyDict_Copy(own.get()) : nullptr);
   const Owned sizes(state ? PyObject_GetItem(state.get(), shape) : nullptr);

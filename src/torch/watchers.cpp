@@ -1,9 +1,12 @@
 #include "watchers.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 
 #include "context.h"
@@ -41,16 +44,16 @@ py::list pack_hooks() {
   return hooks;
 }
 
+// A reentrant checkpoint sets no hooks. It runs its block in the forward of an autograd Function, and in backward.
+bool may_be_reentrant() {
+  const bool in_function = !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
+  return in_function || torch::autograd::get_current_graph_task_id() != -1;
+}
+
 // Every layer calls the next three, so they do without pybind11's dispatch, which takes several times as long.
 
 PyObject* note_read(PyObject* /*module*/, PyObject* sparse) {
-  if (at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) Py_RETURN_NONE;
-  try {
-    py::module_::import("spconv.pytorch._sparse.recomputation").attr("guard")(py::handle(sparse), pack_hooks());
-  } catch (py::error_already_set& error) {
-    error.restore();
-    return nullptr;
-  }
+  if (!guard_read(sparse, true)) return nullptr;
   Py_RETURN_NONE;
 }
 
@@ -69,6 +72,17 @@ PyMethodDef lean_functions[] = {{"is_jit_tracing", is_jit_tracing, METH_NOARGS, 
                                 {}};
 }  // namespace
 
+bool guard_read(PyObject* sparse, bool with_features) {
+  if (at::SavedTensorDefaultHooks::get_tls_state().stack.empty() && !may_be_reentrant()) return true;
+  try {
+    py::module_::import("spconv.pytorch._sparse.recomputation").attr("guard")(py::handle(sparse), with_features);
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return false;
+  }
+  return true;
+}
+
 CountedProduct::CountedProduct(const char* name, const Context& context, const Convolution& conv) {
   if (c10::impl::TorchDispatchModeTLS::stack_len() == 0) return;
   const auto call = [](const char* function, auto... arguments) {
@@ -85,6 +99,7 @@ void define_watchers(PyObject* raw_module) {
   if (PyModule_AddFunctions(raw_module, lean_functions) != 0) throw py::error_already_set();
   py::reinterpret_borrow<py::module_>(raw_module)
       .def("pack_hooks", &pack_hooks)
+      .def("may_be_reentrant", &may_be_reentrant)
       .def(
           "count_pairs",
           [](const Rulebook& rulebook) { return count_pairs(TorchContext(torch_device(rulebook.device())), rulebook); },

@@ -21,6 +21,10 @@ class CountedProduct {
   std::optional<c10::impl::ExcludeDispatchKeyGuard> hidden_;
 };
 
+// Tells activation checkpointing, if that may be at work, of a read of the sparse tensor, or of its sites alone. False
+// if that raised.
+bool guard_read(PyObject* sparse, bool with_features);
+
 void define_watchers(_object* module);
 
 }  // namespace spconv::pytorch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -168,6 +168,23 @@ def checkpoint_of(pack_hook: Any) -> tuple[Any, bool] | None:
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), True
     return (cells["frame"].cell_contents, False) if "frame" in cells else None
+
+
+def reentrant_checkpoints() -> Iterator[tuple[Any, bool]]:
+    """The context of each reentrant `checkpoint` that this call is within, and whether that is recomputing."""
+    function: Any = getattr(sys.modules.get("torch.utils.checkpoint"), "CheckpointFunction", None)
+    frame = function and sys._getframe()
+    while frame is not None:
+        if frame.f_code is function.forward.__code__ or frame.f_code is function.backward.__code__:
+            context = frame.f_locals["ctx"]
+            if hasattr(context, "inputs"):  # before that, PyTorch is only looking for the arguments' devices
+                yield context, frame.f_code.co_name == "backward"
+        frame = frame.f_back
+
+
+def is_reentrant_argument(call: Any, value: object) -> bool:
+    """True if the call is a reentrant one, and was given this in the place of a tensor."""
+    return hasattr(call, "run_function") and any(each is value for each in call.inputs)
 
 
 # FlopCounterMode, for the native module

@@ -159,12 +159,44 @@ def test_checkpointing_1x_blocks(device):
     close(twice(lambda x: checkpoint(lambda x: block(x.clone()), x.clone(), use_reentrant=False)), twice(block))
 
 
-def test_reentrant_checkpointing_refuses_edited_indices(device):
+@pytest.mark.parametrize("change", CHANGES)
+def test_reentrant_checkpointing_refuses_an_input_that_has_changed(change, device):
     block, x = sp.SubMConv3d(4, 4, 3).to(device), sparse(random_sites(device=device))
-    y = checkpoint(lambda f: block(x.replace_feature(f)).features, x.features.requires_grad_(), use_reentrant=True)
-    x.indices[:, 1:] //= 2
-    with pytest.raises(RuntimeError, match="checkpointing"):
+    with pytest.warns(UserWarning, match="use_reentrant=False"):
+        y = checkpoint(lambda x, bias: block(x).features + bias, x, block.bias, use_reentrant=True)
+    CHANGES[change](x, x.replace_feature(y.detach()))
+    with pytest.raises(RuntimeError, match=r"checkpointing.* changed"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_checkpointed_block_that_takes_only_the_sites_of_a_tensor(change, reentrant, device):
+    block, x = sp.SubMConv3d(4, 4, 3).to(device), sparse(random_sites(device=device))
+    features = x.features.clone().requires_grad_()
+    expected = torch.autograd.grad(block(x.replace_feature(features)).features.square().sum(), features)[0]
+    y = checkpoint(lambda f: block(x.replace_feature(f)).features, features, use_reentrant=reentrant)
+    CHANGES[change](x, x.replace_feature(y.detach()))
+    if change.startswith(("indices", "shape")):
+        with pytest.raises(RuntimeError, match=r"checkpointing.* changed"):
+            y.square().sum().backward()
+    else:
+        y.square().sum().backward()
+        close(features.grad, expected)
+
+
+def test_a_reentrant_1x_block_may_assign_its_features(device):
+    block, x = spconv.SubMConv3d(4, 4, 3).to(device), sparse(random_sites(device=device), api=spconv)
+    features = x.features.requires_grad_()
+
+    def run(features):
+        x.features = features
+        return block(x).features
+
+    expected = torch.autograd.grad(run(run(features)).square().sum(), features)[0]
+    x.features = checkpoint(run, checkpoint(run, features, use_reentrant=True), use_reentrant=True)
+    x.features.square().sum().backward()
+    close(features.grad, expected)
 
 
 @pytest.mark.parametrize("order", [1, 2])
