@@ -269,6 +269,18 @@ def test_a_norm_that_expects_a_relu_in_training(reads, api, make, device):
     assert found[1][0].grad_fn is not None and steps.vectors.num_batches_tracked == 2
 
 
+def test_a_norms_result_can_be_read_after_its_weights_have_changed(api, make, device):
+    steps = Steps(api, make, device)
+    steps.norm.train()
+    results = [steps.norm(steps.conv(steps.input()))]
+    steps.relu(results[0])
+    results.append(steps.norm(steps.conv(steps.input())))
+    steps.relu(results[1]).F.sum().backward()
+    torch.optim.SGD(steps.norm.parameters(), 0.1).step()
+    steps.vectors.bias.data.add_(1)
+    torch.testing.assert_close(results[1].F, results[0].F)
+
+
 def test_activation_checkpointing(net, make, device):
     features, coordinates = inputs(device)
     for _ in range(2):  # the first call learns which norms a ReLU follows
@@ -321,6 +333,7 @@ def test_a_checkpointed_residual_is_right_or_refused(api, make, device):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(torch.__version__ < (2, 11), reason="an older compiler misses a guard on these tensors")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
 def test_compiling_changes_nothing(mode, api, make):
     steps = Steps(api, make, "cpu")

@@ -36,10 +36,8 @@ class _Rectified:
         self.features, self.norm, self.epilogue = features, norm, epilogue
         epilogue.relu = True
         self.result: Tensor | None = current().run(Normalize(features, epilogue))
-        self.versions = self._versions()
-
-    def _versions(self) -> list[int | None]:
-        return [engine.version(vector) for vector in (self.epilogue.scale, self.epilogue.shift) if vector is not None]
+        # Copies, since an optimizer may step before the norm's own result is read.
+        self.scale, self.shift = (None if each is None else each.clone() for each in (epilogue.scale, epilogue.shift))
 
     def with_norm(self, *_: Any) -> None:
         pass
@@ -50,9 +48,8 @@ class _Rectified:
         result, self.result = self.result, None
         if not relu or result is None:
             self.norm.__dict__[_RECTIFIED] = False
-            if self._versions() != self.versions:
-                raise RuntimeError("a batch norm was changed before its result was read; read its features first")
             again = replace(self.epilogue, relu=relu, mean=None, variance=None, batches_tracked=None)
+            again.scale, again.shift = self.scale, self.shift
             with torch.inference_mode(False), torch.enable_grad():
                 result = current().run(Normalize(self.features, again))
         return result.detach() if relu and not torch.is_grad_enabled() else result

@@ -49,7 +49,9 @@ class _Rest:
 
 @dataclasses.dataclass(init=False)
 class _Fields:
-    F: Tensor
+    """Older releases of FSDP assign to the fields of a copy, which `F` may refuse."""
+
+    _spconv_features: Tensor
     _spconv_rest: _Rest
 
 
@@ -59,7 +61,7 @@ def _for_tools(init: Callable[..., None]) -> Callable[..., None]:
     @wraps(init)
     def construct(self: HoldsFeatures, *args: Any, **kwargs: Any) -> None:
         if "_spconv_rest" in kwargs:
-            kwargs["_spconv_rest"].fill(self, kwargs["F"])
+            kwargs["_spconv_rest"].fill(self, kwargs["_spconv_features"])
         else:
             init(self, *args, **kwargs)
 
@@ -85,6 +87,14 @@ class HoldsFeatures:
             lambda x: ([x._values.take()], _Rest(x)),
             lambda leaves, rest: rest.fill(object.__new__(rest.kind), *leaves),
         )
+
+    @property
+    def _spconv_features(self) -> Tensor:
+        return self._values.take()
+
+    @_spconv_features.setter
+    def _spconv_features(self, features: Tensor) -> None:
+        self._features = Features(features, True)
 
     @property
     def _values(self) -> Features:
