@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from spconv import constants
 from spconv.core import Activation, ConvAlgo
 from spconv.pytorch._layers.checkpoint import convert_on_load, weight_shape
-from spconv.pytorch._layers.folding import keeps_conv_forward
 from spconv.pytorch._layers.gives_way import GivesWay
 from spconv.pytorch._layers.norm import epilogue_of, normalize
 from spconv.pytorch._layers.windowed import Plan, WindowedLayer, _default_voxel_count
@@ -22,7 +21,7 @@ from spconv.pytorch._ops.backend import EAGER, Backend, current, explain_func_tr
 from spconv.pytorch._ops.operations import Convolve
 from spconv.pytorch._sparse.checks import check_channels
 from spconv.pytorch._sparse.window import Size, expand_nd
-from spconv.pytorch._torch_compat import PARAMETERS
+from spconv.pytorch._torch_compat import PARAMETERS, buffers_of, parameters_of
 from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 _GATHER_SCATTER = ConvAlgo.GatherScatter
@@ -151,10 +150,20 @@ class SparseConvolution(WindowedLayer):
         except TypeError:  # a helper of the subclass's own: it cannot take `training, input, weight, bias`
             cls._fusable_conv_forward = cls._conv_forward
 
-    @GivesWay
+    @GivesWay  # type: ignore[prop-decorator]
     @property
     def weight_shape(self) -> list[int]:
         return list(weight_shape(self, self._layout))
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name == "weight_shape":  # PyTorch would refuse the property's name
+            buffers_of(self).setdefault(name)
+        super().register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight_shape":
+            parameters_of(self).setdefault(name)
+        super().register_parameter(name, param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"act_type": Activation.None_, "act_alpha": 0, "act_beta": 0} | state)
@@ -182,7 +191,8 @@ class SparseConvolution(WindowedLayer):
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """`add_input`'s features are added to the result, row by row, before the activation."""
-        if keeps_conv_forward(self):
+        kind = type(self)  # `keeps_conv_forward`, without the cost of a call
+        if kind._conv_forward is kind._fusable_conv_forward and "_conv_forward" not in self.__dict__:
             return self._forward(input, add_input, None, False)
         return self._conv_forward(
             self.training,
@@ -286,9 +296,10 @@ class SparseConvolution(WindowedLayer):
             gather = (x.force_algo or plan.algo) is _GATHER_SCATTER
             transposed = plan.reads_weight_as_matrix and plan.weight_is_krsc
             tf32 = constants.SPCONV_ALLOW_TF32
-            features = backend.run(
-                Convolve(features, weight, bias, route, plan.inverse, gather, tf32, transposed, plan.groups, epilogue)
+            operation = Convolve(
+                features, weight, bias, route, plan.inverse, gather, tf32, transposed, plan.groups, epilogue
             )
+            features = operation.eager() if backend is EAGER else backend.run(operation)
             if epilogue is not None:
                 out._features = features
                 return out

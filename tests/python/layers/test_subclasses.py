@@ -69,6 +69,13 @@ def test_a_child_may_have_the_name_of_a_list_method(name):
         assert_same(model(x), sp.SparseSequential(conv, relu)(x))
 
 
+@pytest.mark.parametrize("kind", ["buffer", "parameter"])
+def test_a_convolution_may_hold_a_weight_shape(kind):
+    layer, own = sp.SubMConv3d(4, 4, 3), torch.nn.Parameter(torch.ones(2))
+    getattr(layer, f"register_{kind}")("weight_shape", own)
+    assert layer.weight_shape is own and "weight_shape" in layer.state_dict()
+
+
 def test_a_subclass_of_a_convolution_keeps_its_names():
     class Own(sp.SubMConv3d):
         @property
