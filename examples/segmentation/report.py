@@ -46,6 +46,7 @@ def save_picture(scan: Scan, predicted: Tensor, path: Path) -> None:
         axes.scatter(x, y, s=1, c=colours[classes.numpy()[order]], linewidths=0)
         axes.set(title=title, xlabel="x (m)", ylabel="y (m)", aspect="equal", facecolor="black")
         axes.set(xlim=(-SHOWN, SHOWN), ylim=(-SHOWN, SHOWN))
-    legend = [Patch(color=colour, label=name) for name, colour in zip([*CLASSES, "unlabelled"], colours, strict=True)]
+    names = [*CLASSES, "unlabelled"]
+    legend = [Patch(color=tuple(colour), label=name) for name, colour in zip(names, colours, strict=True)]
     figure.legend(handles=legend, loc="outside lower center", ncols=10)
     figure.savefig(path, dpi=120)

@@ -209,6 +209,7 @@ def run(args: argparse.Namespace) -> None:
         save_picture(scan, predict(model, scan.to(device), args).cpu(), path)
         show(f"Picture: {path}")
     if distributed.is_initialized():
+        distributed.barrier()  # PyTorch 2.4 can hang if the group ends while it still holds a tensor
         distributed.destroy_process_group()
 
 

@@ -84,7 +84,7 @@ def _cast(rays: Floats, box: Box, rng: np.random.Generator) -> Floats:
         low, high = (centre - half) / local, (centre + half) / local
     enter, leave = np.minimum(low, high).max(-1), np.maximum(low, high).min(-1)
     stop = enter + rng.exponential(box.depth, enter.shape)
-    return np.where((enter > 0) & (stop < leave), stop, np.inf)
+    return np.asarray(np.where((enter > 0) & (stop < leave), stop, np.inf))
 
 
 def _street(rng: np.random.Generator) -> Iterator[Box]:
