@@ -74,7 +74,9 @@ const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context&
   if constexpr (cuda::kBuilt) {
     const int passes = (std::min(taps_, 32) + 8) / 9;  // of nine bits each
     const double words = static_cast<double>(rows_) * (tuning::kSortWordsPerRow + taps_);
-    const double cost = (count_ ? 0 : tuning::kEagerSortMicroseconds) + tuning::kSortMicroseconds +
+    unsorted_calls_ += saving > 0;
+    const bool is_for_one_pass = !count_ && unsorted_calls_ <= tuning::kMostCallsOfOnePass;
+    const double cost = tuning::kSortMicroseconds + (is_for_one_pass ? tuning::kEagerSortMicroseconds : 0) +
                         tuning::kSortPassMicroseconds * passes + words * tuning::kSortMicrosecondsPerWord;
     const double gain = forgone_ + uses * saving;
     forgone_ += saving;

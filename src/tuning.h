@@ -39,7 +39,7 @@ constexpr double kFp32StepCyclesPerColumn = 4.9;
 
 // Splitting a tile's sum over the taps (bits). A tile is 128 rows by 128 columns here.
 constexpr int kMostSplits = 9;
-constexpr int kLeastStagesToSplit = 72;   // in 16 bits or TF32; a shorter sum does not repay the second launch
+constexpr int kLeastStagesToSplit = 128;  // in 16 bits or TF32; a shorter sum does not repay the host's second launch
 constexpr int kLeastStagesPerSplit = 18;  // which must repay writing and reading a tile of partial sums
 constexpr int kLeastFp32StagesPerSplit = 12;
 
@@ -48,7 +48,8 @@ constexpr double kSortMicroseconds = 14;
 constexpr double kSortPassMicroseconds = 8;
 constexpr double kSortMicrosecondsPerWord = 4e-6;  // a row has a word for each tap, and kSortWordsPerRow more
 constexpr int kSortWordsPerRow = 4;
-constexpr double kEagerSortMicroseconds = 20;  // more: the host pays too, and the sort runs beside no other layer
+constexpr double kEagerSortMicroseconds = 40;  // more: the host pays too, and the sort runs beside no other layer
+constexpr int kMostCallsOfOnePass = 24;        // a table that serves more is being kept, and will repay that
 constexpr double kTapsLeftBySorting = 0.45;
 constexpr double kHeaviestSortedTile = 0.9;             // its time, as a share of an unsorted tile's
 constexpr double kNarrowTimeSavedBySorting = 0.25;      // gathers bind that kernel

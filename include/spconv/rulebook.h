@@ -95,6 +95,7 @@ class Table {
   mutable std::vector<int32_t> host_pair_counts_;
   mutable Sorted sorted_;
   mutable double forgone_ = 0;
+  mutable int64_t unsorted_calls_ = 0;
   mutable bool tried_sorting_ = false;
 };
 

@@ -96,8 +96,11 @@ class SiteSet:
     @staticmethod
     def of(indices: Tensor, shape: list[int], batch_size: int) -> SiteSet:
         check_rows("indices", indices)
-        check_grid(shape, batch_size)
-        return SiteSet(_C.Sites(indices, shape, batch_size), batch_size)
+        try:
+            return SiteSet(_C.Sites(indices, shape, batch_size), batch_size)
+        except TypeError:
+            check_grid(shape, batch_size)
+            raise
 
     def indices(self) -> Tensor:
         """A fresh int32 copy."""
