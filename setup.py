@@ -62,7 +62,7 @@ def cmake_architectures(arch_list: str) -> str:
         targets.add("90a-real" if capability == 90 else f"{capability}-real")  # wgmma exists only in sm_90a
         if match[3]:
             targets.add(f"{capability}-virtual")
-    if not targets:
+    if not any(target.endswith("-real") for target in targets):
         raise SetupError(f"spconv needs compute capability 7.5 or later, not {arch_list}; SPCONV_CUDA=0 omits CUDA")
     return ";".join(sorted(targets))
 
@@ -81,7 +81,7 @@ def native_arch_list(nvcc: str) -> str:
     entries = []
     for gpu in present:
         major, minor = max((each for each in known if each <= gpu), default=gpu)
-        entries.append(f"{major}.{minor}" + ("+PTX" if gpu == present[-1] or gpu not in known else ""))
+        entries.append(f"{major}.{minor}" + ("+PTX" if gpu == present[-1] or gpu != (major, minor) else ""))
     return ";".join(entries) or WITHOUT_A_GPU
 
 
