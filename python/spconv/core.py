@@ -20,6 +20,9 @@ class ConvAlgo(Enum):
     Batch = 1
     BatchGemmGather = 2
 
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[int]]:
+        return ConvAlgo, (self.value,)  # early releases of Python 3.11 use getattr, which torch.load refuses
+
 
 class AlgoHint(Enum):
     """Kept for code that imports it. Nothing here takes a hint."""
