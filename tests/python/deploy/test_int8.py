@@ -183,6 +183,7 @@ def test_the_scale_has_about_the_least_error_over_all_examples_but_for_outliers(
     values = torch.cat([x.features for x in examples]).double().flatten()
     values = values.abs().sort().values[: -int(1e-4 * len(values))]
     scale = steps_of(sp.to_int8(sp.SubMConv3d(16, 16, 1), examples), scan(), file)[0]["scale"]
+    assert 127 * scale < examples[1].features.abs().max()
     assert error(scale) < 1.03 * min(error(limit / 127) for limit in torch.linspace(1, values.abs().max(), 200))
 
 
