@@ -26,14 +26,7 @@ class _Movable(HoldsFeatures):
     C: Any
     _may_move = True
 
-    @property
-    def feats(self) -> Any:
-        return self._values.take()
-
-    @feats.setter
-    def feats(self, feats: Any) -> None:
-        self._features = Features(feats, True)
-
+    feats: Any = HoldsFeatures._spconv_features
     F = feats
 
     def _convert(self, function: Callable[[Tensor], Tensor]) -> Self:

@@ -37,7 +37,8 @@ class _Rectified:
         epilogue.relu = True
         self.result: Tensor | None = current().run(Normalize(features, epilogue))
         # Copies, since an optimizer may step before the norm's own result is read.
-        self.scale, self.shift = (None if each is None else each.clone() for each in (epilogue.scale, epilogue.shift))
+        vectors = epilogue.scale, epilogue.shift
+        epilogue.scale, epilogue.shift = (None if each is None else each.clone() for each in vectors)
 
     def with_norm(self, *_: Any) -> None:
         pass
@@ -49,7 +50,6 @@ class _Rectified:
         if not relu or result is None:
             self.norm.__dict__[_RECTIFIED] = False
             again = replace(self.epilogue, relu=relu, mean=None, variance=None, batches_tracked=None)
-            again.scale, again.shift = self.scale, self.shift
             with torch.inference_mode(False), torch.enable_grad():
                 result = current().run(Normalize(self.features, again))
         return result.detach() if relu and not torch.is_grad_enabled() else result
