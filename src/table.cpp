@@ -67,6 +67,11 @@ const std::vector<int32_t>& Table::host_pair_counts(const Context& context) cons
   return host_pair_counts_;
 }
 
+const Table::Sorted* Table::sorted() const {
+  const std::lock_guard lock(mutex_);
+  return sorted_.order ? &sorted_ : nullptr;
+}
+
 const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context& context, double saving,
                                                  double uses) const {
   const std::lock_guard lock(mutex_);

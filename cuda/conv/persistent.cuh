@@ -44,35 +44,27 @@ class Schedule {
   __device__ int first_column() const { return column_tile() * kColumns; }
   __device__ bool is_split() const { return splits_ > 1; }
 
-  // Calls visit(tile) for this block's tiles. Sorted tables put heavy tiles first, so dealing them back and forth evens
-  // the load. Masks are loaded one tile ahead.
+  // Calls visit(tile) for this block's tiles, each of which is loaded one ahead. Sorted tables put heavy tiles first,
+  // so dealing them back and forth evens the load. The last round goes backward, as the first blocks have the heaviest.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(const GatherGemm& problem, const Visit& visit) const {
-    constexpr int kMasks = kRows / Table::kMaskRows;
-    static_assert(kMasks == 2 || kMasks == 4, "a half's mask is the union of its first and its last");
-    static_assert(Table::kRowAlignment % kRows == 0, "whole tiles of entries and masks are read");
-    using Masks = detail::Pack<uint32_t, kMasks>;
-    const auto tile_of = [&](unsigned turn) { return is_split() ? turn / splits_ : turn; };
-    const auto masks_of = [&](int turn) {
-      Masks masks;
-#pragma unroll
-      for (int i = 0; i < kMasks; ++i) masks.values[i] = problem.full_mask;
-      if (problem.masks != nullptr && turn < turns_)
-        masks = reinterpret_cast<const Masks*>(problem.masks)[tile_of(turn)];
-      return masks;
+    static_assert(kRows == Table::kRowAlignment || 2 * kRows == Table::kRowAlignment, "a sorted table lists these");
+    const auto number_of = [&](unsigned turn) -> int { return is_split() ? turn / splits_ : turn; };
+    const auto tile_of = [&](int turn) {
+      Table::Tile tile{number_of(turn) * kRows, problem.full_mask, problem.full_mask};
+      if (problem.tiles != nullptr && turn < turns_) tile = problem.tiles[number_of(turn)];
+      return tile;
     };
     const int blocks = gridDim.x / column_tiles_;
     int turn = blockIdx.x / column_tiles_;
-    Masks masks = masks_of(turn);
+    Table::Tile next = tile_of(turn);
 #pragma unroll 1
     for (int dealt = blocks; turn < turns_; dealt += blocks) {
-      const int tile = tile_of(turn);
-      const int split = turn - tile * splits_;
+      const int split = turn - number_of(turn) * splits_;
       const uint32_t own = is_split() ? bits_of(split) : ~0U;
-      const RowTile current{tile * kRows, split, (masks.values[0] | masks.values[kMasks / 2 - 1]) & own,
-                            (masks.values[kMasks / 2] | masks.values[kMasks - 1]) & own};
-      turn = 2 * dealt - 1 - turn;
-      masks = masks_of(turn);
+      const RowTile current{next.first_position, split, next.first_half & own, next.second_half & own};
+      turn = dealt + blocks < turns_ ? 2 * dealt - 1 - turn : dealt + blocks - 1 - blockIdx.x / column_tiles_;
+      next = tile_of(turn);
       visit(current);
     }
   }

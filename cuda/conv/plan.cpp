@@ -67,8 +67,7 @@ class Planner {
 
   const Table::Sorted* sorted_rows(const Context& context) const {
     if (conv_.row_order == RowOrder::kNatural) return nullptr;
-    // A table that is sorted already needs no estimate.
-    if (const Table::Sorted* sorted = table_.sorted_if_worthwhile(context, 0)) return sorted;
+    if (const Table::Sorted* sorted = table_.sorted()) return sorted;
     const bool comes_again = conv_.rulebook->submanifold().centre >= 0 && variant_ != Variant::kNarrow;
     const double saving =
         conv_.row_order == RowOrder::kSorted ? std::numeric_limits<double>::infinity() : saving_by_sorting();
@@ -297,6 +296,10 @@ void plan_and_run(const Context& context, const Convolution& conv, const Product
                      has_affine(product.epilogue),
                      splitting};
   problem.int8 = int8;
+  if (sorted != nullptr) {
+    problem.tiles =
+        sorted->tiles.on(context) + (tile.rows < Table::kRowAlignment ? table.pitch() / Table::kRowAlignment : 0);
+  }
   problem.epilogue.residual = residual.on(context);
 
   // Launch.

@@ -42,6 +42,7 @@ struct GatherGemm {
   bool has_affine = false;  // the epilogue has a bias or a norm
   Splitting splitting{};    // for run_wgmma and run_fp32
   detail::Int8Scales int8{};
+  const Table::Tile* tiles = nullptr;  // for the persistent kernels: those of Table::Sorted that have their tile's rows
 
   // Sorting moves the padding anywhere.
   int64_t positions() const { return order != nullptr ? pitch : rows; }

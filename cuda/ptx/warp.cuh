@@ -22,6 +22,15 @@ __device__ __forceinline__ int warp_sum(int value) {
 #endif
 }
 
+__device__ __forceinline__ int warp_min(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kAllLanes, value);
+#else
+  for (int distance = 16; distance > 0; distance /= 2) value = min(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+#endif
+}
+
 __device__ __forceinline__ uint32_t warp_or(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_or_sync(kAllLanes, value);

@@ -1,9 +1,8 @@
 // Orders a table's rows so that a tile of them uses few taps.
 //
-// A row's key is the Gray-code rank of its mask, with the rarest taps as the top bits. One cooperative launch makes
-// the keys and radix-sorts them: a library sort takes a dozen launches, which on one scan cost more than they save.
-// A second launch copies the entries, group by group, with the groups that use most taps first, so that kernels
-// balance their load by walking them in order.
+// One cooperative launch makes the rows' keys and radix-sorts them: a library sort takes a dozen launches, which on one
+// scan cost more than they save. A second launch copies the entries, group by group, with the groups that use most taps
+// first, and lists the groups and their halves in that order, so that kernels balance their load by walking the list.
 #include <cooperative_groups.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include "portable/for_each.h"
 #include "ptx/warp.cuh"
 #include "runtime/launch.h"
+#include "table/sort_key.cuh"
 #include "tuning.h"
 
 namespace spconv::cuda {
@@ -37,6 +37,11 @@ struct Reach {
   uint32_t lowest_source, pairs;
 };
 
+// What ranks a group among the groups, and its halves among the halves.
+struct alignas(8) Costs {
+  uint16_t whole, halves[2];
+};
+
 struct Sorting {
   const int32_t* entries;
   Rows rows;
@@ -46,7 +51,7 @@ struct Sorting {
   uint32_t* row_masks;
   Item* items;  // [2, pitch]
   int32_t* block_counts;
-  int32_t* group_costs;
+  Costs* costs;
   Reach* reaches;
 
   __device__ Item* items_after(int pass) const { return items + (pass % 2) * pitch; }
@@ -91,9 +96,12 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
   wait_for_earlier_kernels();
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
-  __shared__ int counts[kWarps][kThreads];
-  __shared__ int bit_counts[32];
-  __shared__ int bit_places[32];
+  __shared__ union {
+    SortKey<kWarps> key;
+    int counts[kWarps][kThreads];  // once the keys are made
+  } stage;
+  auto& key = stage.key;
+  auto& counts = stage.counts;
   __shared__ int later_zones[kThreads];
   __shared__ Reach block_reach;
 
@@ -105,11 +113,9 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
   const int64_t begin = (blockIdx.x * kWarps + warp) * share;
   const int64_t end = min(rows, begin + share);
 
-  // Masks, and how often each bit is set.
-  if (warp == 0) bit_counts[lane] = 0;
+  // Masks.
   if (threadIdx.x == 0) block_reach = {~0U, 0};
   __syncthreads();
-  int frequency = 0;
   Reach reach{~0U, 0};
   for (int64_t row = begin + lane; row - lane < end; row += 32) {
     uint32_t mask = 0;
@@ -130,46 +136,20 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
       reach.pairs += __popc(present);
     }
     s.row_masks[row] = mask;
-#pragma unroll
-    for (int bit = 0; bit < 32; ++bit) {
-      const int set = __popc(__ballot_sync(kAllLanes, (mask >> bit) & 1));
-      if (lane == bit) frequency += set;
-    }
   }
-  atomicAdd(&bit_counts[lane], frequency);
   if (rows > tuning::kZoneRows) {
     atomicMin(&block_reach.lowest_source, reach.lowest_source);
     atomicAdd(&block_reach.pairs, reach.pairs);
   }
   __syncthreads();
   if (threadIdx.x == 0) s.reaches[blockIdx.x] = block_reach;
-  int32_t* block_frequencies = s.block_counts + gridDim.x * kThreads;
-  if (warp == 0) {
-    block_frequencies[blockIdx.x * 32 + lane] = bit_counts[lane];
-    bit_counts[lane] = 0;
-  }
   grid.sync();
 
   // Keys.
   find_zones(s, rows, later_zones);
-  frequency = 0;
-  for (int block = warp; block < gridDim.x; block += kWarps) frequency += block_frequencies[block * 32 + lane];
-  atomicAdd(&bit_counts[lane], frequency);
-  __syncthreads();
-  if (warp == 0) {
-    int place = 0;
-    for (int other = 0; other < s.bits; ++other) {
-      place += bit_counts[other] > bit_counts[lane] || (bit_counts[other] == bit_counts[lane] && other < lane);
-    }
-    bit_places[lane] = place % 32;
-  }
-  __syncthreads();
+  key.learn(s.row_masks, rows, s.bits);
   for (int64_t row = begin + lane; row < end; row += 32) {
-    uint32_t key = 0;
-    for (uint32_t mask = s.row_masks[row]; mask != 0; mask &= mask - 1) key |= 1U << bit_places[__ffs(mask) - 1];
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) key ^= key >> distance;
-    s.items[row] = {key, static_cast<int32_t>(row)};
+    s.items[row] = {key.of(s.row_masks[row]), static_cast<int32_t>(row)};
   }
 
   const int own_zone = later_zones[blockIdx.x];
@@ -230,24 +210,28 @@ __global__ void __launch_bounds__(kThreads) sort_rows_kernel(const Sorting s) {
 
   const Item* sorted = s.items_after(s.passes);
   for (int64_t group = blockIdx.x * kWarps + warp; group < s.pitch / kGroup; group += gridDim.x * kWarps) {
-    uint32_t mask = 0;
+    uint32_t halves[2] = {};
 #pragma unroll
     for (int i = 0; i < kGroup / 32; ++i) {
       const int64_t position = group * kGroup + 32 * i + lane;
-      if (position < rows) mask |= s.row_masks[sorted[position].row];
+      if (position < rows) halves[i / (kGroup / 64)] |= s.row_masks[sorted[position].row];
     }
-    mask = warp_or(mask);
     // Zones keep their order. Their costs fall and rise in turn, so that neighbouring groups cost about the same.
     const auto block_groups = static_cast<unsigned>(kWarps * share / kGroup);
     const int later = group * kGroup < rows ? later_zones[static_cast<unsigned>(group) / block_groups] : 0;
-    if (lane == 0) s.group_costs[group] = 64 * later + (later % 2 ? 32 - __popc(mask) : __popc(mask));
+    const auto cost_of = [&](uint32_t mask) {
+      const int taps = __popc(warp_or(mask));
+      return static_cast<uint16_t>(64 * later + (later % 2 ? 32 - taps : taps));
+    };
+    const Costs costs{cost_of(halves[0] | halves[1]), {cost_of(halves[0]), cost_of(halves[1])}};
+    if (lane == 0) s.costs[group] = costs;
   }
 }
 
-__global__ void __launch_bounds__(kGroup)
-    copy_groups_kernel(const Sorting s, int32_t* __restrict__ entries, int32_t* order, uint32_t* masks) {
+__global__ void __launch_bounds__(kGroup) copy_groups_kernel(const Sorting s, int32_t* __restrict__ entries,
+                                                             int32_t* order, uint32_t* masks, Table::Tile* tiles) {
   wait_for_earlier_kernels();
-  __shared__ int warp_ahead[kGroup / 32];
+  __shared__ int warp_ahead[3][kGroup / 32];  // of the group, and of each half
   __shared__ uint32_t warp_masks[kGroup / 32];
   const int group = blockIdx.x;
   const int64_t from = int64_t{group} * kGroup + threadIdx.x;
@@ -257,20 +241,44 @@ __global__ void __launch_bounds__(kGroup)
 
   const int first_rival = group / kRivals * kRivals;
   const int last_rival = min(first_rival + kRivals, static_cast<int>(gridDim.x));
-  const int cost = s.group_costs[group];
-  int ahead = 0;
+  const Costs own = s.costs[group];
+  int ahead[3] = {};
   for (int rival = first_rival + threadIdx.x; rival < last_rival; rival += kGroup) {
-    ahead += s.group_costs[rival] + (rival < group ? 1 : 0) > cost;
+    const Costs costs = s.costs[rival];
+    ahead[0] += costs.whole + (rival < group ? 1 : 0) > own.whole;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2, rival_half = i % 2;
+      ahead[1 + half] +=
+          costs.halves[rival_half] + (2 * rival + rival_half < 2 * group + half ? 1 : 0) > own.halves[half];
+    }
   }
-  ahead = warp_sum(ahead);
   const uint32_t warp_mask = warp_or(mask);
+  for (int& count : ahead) count = warp_sum(count);
   if (threadIdx.x % 32 == 0) {
-    warp_ahead[threadIdx.x / 32] = ahead;
+    for (int i = 0; i < 3; ++i) warp_ahead[i][threadIdx.x / 32] = ahead[i];
     warp_masks[threadIdx.x / 32] = warp_mask;
   }
   __syncthreads();
-  int place = first_rival;
-  for (const int count : warp_ahead) place += count;
+  const auto all_ahead = [&](int which) {
+    int all = 0;
+    for (const int count : warp_ahead[which]) all += count;
+    return all;
+  };
+  const int place = first_rival + all_ahead(0);
+
+  const auto tile_of = [&](int first_warp, int warps) {
+    Table::Tile tile{place * kGroup + 32 * first_warp, 0, 0};
+    for (int i = 0; i < warps / 2; ++i) {
+      tile.first_half |= warp_masks[first_warp + i];
+      tile.second_half |= warp_masks[first_warp + warps / 2 + i];
+    }
+    return tile;
+  };
+  if (threadIdx.x == 0) tiles[place] = tile_of(0, kGroup / 32);
+  if (const int half = threadIdx.x / (kGroup / 2); threadIdx.x % (kGroup / 2) == 32) {
+    tiles[gridDim.x + 2 * first_rival + all_ahead(1 + half)] = tile_of(half * (kGroup / 64), kGroup / 64);
+  }
 
   const int64_t to = int64_t{place} * kGroup + threadIdx.x;
   order[to] = row;
@@ -320,10 +328,11 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   const int64_t pitch = table.pitch();
   const int64_t groups = pitch / kGroup;
   const int64_t blocks = std::min<int64_t>(ceil_div(table.rows(), 2 * kThreads), device_of(context).multiprocessors);
-  Table::Sorted sorted{{context, table.taps() * pitch}, {context, pitch}, {context, pitch / Table::kMaskRows}};
+  Table::Sorted sorted{
+      {context, table.taps() * pitch}, {context, pitch}, {context, pitch / Table::kMaskRows}, {context, 3 * groups}};
   const Buffer<Item> items(context, 2 * pitch);
   const Buffer<uint32_t> row_masks(context, pitch);
-  const Buffer<int32_t> counts(context, blocks * (kThreads + 32 + 2) + groups);
+  const Buffer<int32_t> counts(context, blocks * (kThreads + 2) + 2 * groups);
 
   const Buffer<int32_t> entries = table.entries_for_now(context);
   Sorting s{};
@@ -337,11 +346,11 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   s.row_masks = row_masks.on(context);
   s.items = items.on(context);
   s.block_counts = counts.on(context);
-  s.reaches = reinterpret_cast<Reach*>(s.block_counts + blocks * (kThreads + 32));
-  s.group_costs = s.block_counts + blocks * (kThreads + 32 + 2);
+  s.reaches = reinterpret_cast<Reach*>(s.block_counts + blocks * kThreads);
+  s.costs = reinterpret_cast<Costs*>(s.block_counts + blocks * (kThreads + 2));
   launch(context, sort_rows_kernel, {blocks, kThreads, 0, true}, s);
   launch(context, copy_groups_kernel, {groups, kGroup}, s, sorted.entries.on(context), sorted.order.on(context),
-         sorted.masks.on(context));
+         sorted.masks.on(context), sorted.tiles.on(context));
   return sorted;
 }
 

@@ -26,11 +26,18 @@ class Table {
     Buffer<int32_t> sources, rows, counts;
   };
 
+  // Adjacent positions of the sorted form, with the union of the masks of each half.
+  struct alignas(16) Tile {
+    int32_t first_position;
+    uint32_t first_half, second_half;
+  };
+
   // The entries with their rows ordered so that rows with like taps are adjacent. CUDA only.
   struct Sorted {
     Buffer<int32_t> entries;
     Buffer<int32_t> order;   // [pitch]: the row at each position; rows() or more in the padding
     Buffer<uint32_t> masks;  // for each kMaskRows positions, bit t / taps_per_bit() says that tap t may be in use
+    Buffer<Tile> tiles;      // those of kRowAlignment positions, then those of half as many; each the heaviest first
   };
 
   // Symmetric: row a reads b at a tap exactly when b reads a at the opposite one.
@@ -75,6 +82,8 @@ class Table {
 
   const Pairs& pairs(const Context& context) const;
   const std::vector<int32_t>& host_pair_counts(const Context& context) const;  // waits for the device, once
+
+  const Sorted* sorted() const;  // null unless it has been made
 
   // Sorting pays only when enough arithmetic follows. Each caller says how many microseconds it would save, and how
   // many such uses it expects, its own included. It gets null until those savings and the ones forgone exceed the cost.

@@ -101,9 +101,8 @@ void run(const Context& context, const Convolution& conv, const Product& product
                 Prepare<T>{weight, epilogue, packed.on(context), affines.on(context)});
 
   // Holes cost little here, so sorting saves nothing; but a table that is sorted already is read as it is.
-  const double saving = conv.row_order == RowOrder::kSorted ? std::numeric_limits<double>::infinity() : 0;
-  const Table::Sorted* sorted =
-      conv.row_order == RowOrder::kNatural ? nullptr : table.sorted_if_worthwhile(context, saving);
+  if (conv.row_order == RowOrder::kSorted) table.sorted_if_worthwhile(context, std::numeric_limits<double>::infinity());
+  const Table::Sorted* sorted = conv.row_order == RowOrder::kNatural ? nullptr : table.sorted();
   const Buffer<int32_t> entries = sorted != nullptr ? sorted->entries : table.entries_for_now(context);
   const Depthwise problem{conv.dtype,
                           product.x,
