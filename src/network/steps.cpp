@@ -3,13 +3,13 @@
 #include "portable/levels.h"
 #include "portable/permute.h"
 #include "portable/rows.h"
+#include "portable/unpooling.h"
 #include "spconv/convolution.h"
 #include "spconv/dense.h"
 #include "spconv/int8.h"
 #include "spconv/lookup.h"
 #include "spconv/pooling.h"
 #include "spconv/segments.h"
-#include "spconv/unpooling.h"
 
 namespace spconv::detail {
 

@@ -1,14 +1,13 @@
 #include "portable/input.h"
 
 #include "portable/for_each.h"
+#include "portable/scalar.h"
 
 namespace spconv::detail {
 
 namespace {
 struct LoadVoxels {
-  struct alignas(16) Piece {
-    uint32_t words[4];
-  };
+  using Piece = Pack<uint32_t, 4>;
 
   Copy features, indices;
   int32_t* count;

@@ -1,4 +1,4 @@
-#include "spconv/unpooling.h"
+#include "portable/unpooling.h"
 
 #include "portable/for_each.h"
 #include "portable/matrix.h"

@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "../portable/unpooling.h"
 #include "carried.h"
 #include "context.h"
 #include "operators.h"
@@ -10,7 +11,6 @@
 #include "spconv/lookup.h"
 #include "spconv/onto.h"
 #include "spconv/segments.h"
-#include "spconv/unpooling.h"
 
 namespace spconv::pytorch {
 

@@ -13,6 +13,7 @@ from spconv._native import _C
 KINDS = ["subm", "regular", "transposed", "inverse"]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 KEY = "down"
+WGMMA_TILES = [(128, n) for n in (32, 64, 96, 128, 192, 256)] + [(256, n) for n in (64, 96, 128)]
 
 
 def random_sites(rows=150, shape=(6, 7, 8), batch_size=2, duplicates=0, device="cpu", seed=0):

@@ -9,7 +9,7 @@ from dataclasses import astuple
 import pytest
 import torch
 
-from cases import paths, random_sites
+from cases import WGMMA_TILES, paths, random_sites
 from reference import Geometry, Pairs
 from spconv._native import _C
 
@@ -122,9 +122,7 @@ def test_epilogues(device, dtype, width):
 @pytest.mark.parametrize("channels", [(16, 32), (32, 32), (64, 64), (160, 272)], ids=str)
 def test_blocks_that_take_many_tiles(channels):
     case = Case("subm", channels, rows=3000)
-    tiles = [(0, 0)]
-    if torch.cuda.get_device_capability() == (9, 0):
-        tiles += [(128, n) for n in (32, 64, 96, 128, 192, 256)] + [(256, n) for n in (64, 96, 128)]
+    tiles = [(0, 0), *(WGMMA_TILES if _C.gpu(0).has_wgmma else [])]
     for tile, order in itertools.product(tiles, ["natural", "sorted"]):
         with choosing("auto" if tile == (0, 0) else "wgmma", order, tile, multiprocessors=3):
             assert torch.equal(case.run("cuda"), case.expected), (tile, order)

@@ -9,14 +9,13 @@ import torch
 from torch import nn
 
 import spconv.pytorch as sp
-from cases import assert_same_bits, conv_layer, draw, outcome, random_sites, sparse, taking
+from cases import WGMMA_TILES, assert_same_bits, conv_layer, draw, outcome, random_sites, sparse, taking
 from reference import Geometry, Pairs
 from spconv import constants
 from spconv._native import _C
 
 pytestmark = pytest.mark.cuda
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
-WGMMA_TILES = [(128, n) for n in (32, 64, 96, 128, 192, 256)] + [(256, n) for n in (64, 96, 128)]
 FP32_TILES = [(128, n) for n in (16, 32, 64, 96, 128)]
 MANY_TAPS_TILES = [(256, 32), (256, 64)]
 FEW_TAPS, MANY_TAPS = (1, 1, 5), (1, 5, 7)
