@@ -9,6 +9,7 @@ from typing import TypeVar, overload
 import torch
 from torch import Tensor
 
+from spconv.pytorch._layers.windowed import Plan
 from spconv.pytorch._ops.operations import Convolve
 
 _Sparse = TypeVar("_Sparse")
@@ -180,6 +181,9 @@ def conv(operation: Convolve) -> Tensor:
 
 def conv_norm(operation: Convolve) -> Tensor:
     """With its epilogue; in one kernel when no batch statistics and no gradient are needed."""
+
+def conv_by_key(plan: Plan | None, parameters: object, x: _Sparse, allow_tf32: bool) -> _Sparse | None:
+    """A layer's whole result, if its plan has a shortcut and its key names a rulebook on the very sites of x."""
 
 def conv_on(
     features: Tensor,

@@ -3,6 +3,8 @@
 
 #include "arguments.h"
 #include "convolution.h"
+#include "objects.h"
+#include "watchers.h"
 
 namespace spconv::pytorch {
 
@@ -10,43 +12,91 @@ namespace {
 namespace py = pybind11;
 
 // Interned once for each place that it is used in.
-#define SPCONV_FIELD(owner, name)                                   \
-  [&] {                                                             \
+#define SPCONV_NAME(name)                                           \
+  [] {                                                              \
     static PyObject* const key = PyUnicode_InternFromString(#name); \
-    return py::getattr(owner, key);                                 \
+    return key;                                                     \
   }()
+#define SPCONV_FIELD(owner, name) py::getattr(owner, SPCONV_NAME(name))
 
-at::Tensor optional(const py::object& value, const char* name) {
+py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+py::object item_or_null(py::handle dict, py::handle key) {
+  return py::reinterpret_borrow<py::object>(PyDict_GetItem(dict.ptr(), key.ptr()));
+}
+
+at::Tensor optional(py::handle value, const char* name) {
   return value.is_none() ? at::Tensor() : as_tensor(value, name);
+}
+
+std::shared_ptr<Rulebook> rulebook_on(py::handle route) {
+  return SPCONV_FIELD(route, rulebook).cast<std::shared_ptr<Rulebook>>();
+}
+
+// `e` is an Epilogue, or None.
+PyObject* convolve_objects(const Layer& layer, py::handle x, py::handle given_weight, py::handle given_bias,
+                           py::handle e) {
+  const at::Tensor& features = as_tensor(x, "features");
+  const at::Tensor& weight = as_tensor(given_weight, "the weight");
+  const at::Tensor bias = optional(given_bias, "the bias");
+  if (e.is_none()) return THPVariable_Wrap(without_gil([&] { return conv(layer, features, weight, bias); }));
+  const Norm norm{optional(SPCONV_FIELD(e, scale), "the norm's weight"),
+                  optional(SPCONV_FIELD(e, shift), "the norm's bias"),
+                  optional(SPCONV_FIELD(e, mean), "the norm's running_mean"),
+                  optional(SPCONV_FIELD(e, variance), "the norm's running_var"),
+                  optional(SPCONV_FIELD(e, batches_tracked), "the norm's num_batches_tracked"),
+                  as_flag(SPCONV_FIELD(e, use_batch_statistics)),
+                  py::float_(SPCONV_FIELD(e, momentum)),
+                  py::float_(SPCONV_FIELD(e, epsilon)),
+                  as_flag(SPCONV_FIELD(e, relu))};
+  const at::Tensor residual = optional(SPCONV_FIELD(e, residual), "the residual");
+  return THPVariable_Wrap(without_gil([&] { return conv_norm(layer, features, weight, bias, norm, residual); }));
 }
 
 template <bool kHasEpilogue>
 PyObject* run_convolution(py::handle operation) {
-  const Layer layer{SPCONV_FIELD(SPCONV_FIELD(operation, route), rulebook).template cast<std::shared_ptr<Rulebook>>(),
+  const Layer layer{rulebook_on(SPCONV_FIELD(operation, route)),
                     as_flag(SPCONV_FIELD(operation, inverse)),
                     as_flag(SPCONV_FIELD(operation, gather_scatter)),
                     as_flag(SPCONV_FIELD(operation, allow_tf32)),
                     as_flag(SPCONV_FIELD(operation, weight_is_transposed)),
                     SPCONV_FIELD(operation, groups).template cast<int>()};
-  const at::Tensor features = as_tensor(SPCONV_FIELD(operation, features), "features");
-  const at::Tensor weight = as_tensor(SPCONV_FIELD(operation, weight), "the weight");
-  const at::Tensor bias = optional(SPCONV_FIELD(operation, bias), "the bias");
-  if constexpr (kHasEpilogue) {
-    const py::object e = SPCONV_FIELD(operation, epilogue);
-    const Norm norm{optional(SPCONV_FIELD(e, scale), "the norm's weight"),
-                    optional(SPCONV_FIELD(e, shift), "the norm's bias"),
-                    optional(SPCONV_FIELD(e, mean), "the norm's running_mean"),
-                    optional(SPCONV_FIELD(e, variance), "the norm's running_var"),
-                    optional(SPCONV_FIELD(e, batches_tracked), "the norm's num_batches_tracked"),
-                    as_flag(SPCONV_FIELD(e, use_batch_statistics)),
-                    py::float_(SPCONV_FIELD(e, momentum)),
-                    py::float_(SPCONV_FIELD(e, epsilon)),
-                    as_flag(SPCONV_FIELD(e, relu))};
-    const at::Tensor residual = optional(SPCONV_FIELD(e, residual), "the residual");
-    return THPVariable_Wrap(without_gil([&] { return conv_norm(layer, features, weight, bias, norm, residual); }));
-  } else {
-    return THPVariable_Wrap(without_gil([&] { return conv(layer, features, weight, bias); }));
-  }
+  return convolve_objects(layer, SPCONV_FIELD(operation, features), SPCONV_FIELD(operation, weight),
+                          SPCONV_FIELD(operation, bias), kHasEpilogue ? SPCONV_FIELD(operation, epilogue) : py::none());
+}
+
+// The route under the plan's key, if it starts on the sites of x; or else null. This only accepts: all else is left to
+// `_plan_for` and `_route`, which know the rules and word the errors.
+py::object stored_route(py::handle plan, py::handle x, py::handle entries) {
+  const py::object stored = item_or_null(entries, SPCONV_FIELD(plan, key));
+  if (!stored || !SPCONV_FIELD(plan, sizes).equal(SPCONV_FIELD(plan, live_sizes))) return {};
+  const py::object route = SPCONV_FIELD(stored, _route);
+  const py::object sites = SPCONV_FIELD(route, input);
+  const bool fits = SPCONV_FIELD(route, window).equal(SPCONV_FIELD(plan, window)) &&
+                    SPCONV_FIELD(SPCONV_FIELD(x, _coordinates), sites).is(sites) &&
+                    SPCONV_FIELD(x, _shape).equal(SPCONV_FIELD(sites, shape));
+  return fits ? route : py::object();
+}
+
+PyObject* conv_by_key(py::handle plan, py::handle parameters, py::handle x, py::handle allow_tf32) {
+  if (plan.is_none() || !as_flag(SPCONV_FIELD(plan, has_shortcut))) Py_RETURN_NONE;
+  const py::object entries = SPCONV_FIELD(x, indice_dict);
+  if (!PyDict_CheckExact(entries.ptr()) || !SPCONV_FIELD(x, force_algo).is_none()) Py_RETURN_NONE;
+  const py::object route = stored_route(plan, x, entries);
+  if (!route) Py_RETURN_NONE;
+  const py::object weight = item_or_null(parameters, SPCONV_NAME(weight));
+  const py::object bias = item_or_null(parameters, SPCONV_NAME(bias));
+  if (!weight || !bias) Py_RETURN_NONE;
+
+  if (!guard_read(x.ptr(), true)) return nullptr;
+  const Layer layer{rulebook_on(route), false, false, as_flag(allow_tf32), false, 1};
+  const py::object features = checked(convolve_objects(layer, SPCONV_FIELD(x, _features), weight, bias, py::none()));
+  py::object out = checked(copy_with_features(x.ptr(), features.ptr()));
+  py::setattr(out, SPCONV_NAME(indice_dict), checked(PyDict_Copy(entries.ptr())));
+  return out.release().ptr();
 }
 
 PyObject* rows_and_shape(py::handle object) {
@@ -54,18 +104,22 @@ PyObject* rows_and_shape(py::handle object) {
   return py::make_tuple(sites.rows(), sites.grid().shape).release().ptr();
 }
 
-template <PyObject* (*kFunction)(py::handle)>
-PyObject* enter(PyObject* /*module*/, PyObject* argument) {
+template <auto kFunction, size_t... kPositions>
+PyObject* enter(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != sizeof...(kPositions)) {
+    return PyErr_Format(PyExc_TypeError, "expected %zu arguments", sizeof...(kPositions));
+  }
   try {
-    return kFunction(argument);
+    return kFunction(arguments[kPositions]...);
   } catch (...) {
     return raise_in_python();
   }
 }
 
-PyMethodDef functions[] = {{"conv", enter<run_convolution<false>>, METH_O, nullptr},
-                           {"conv_norm", enter<run_convolution<true>>, METH_O, nullptr},
-                           {"rows_and_shape", enter<rows_and_shape>, METH_O, nullptr},
+PyMethodDef functions[] = {{"conv", entry(enter<run_convolution<false>, 0>), METH_FASTCALL, nullptr},
+                           {"conv_norm", entry(enter<run_convolution<true>, 0>), METH_FASTCALL, nullptr},
+                           {"conv_by_key", entry(enter<conv_by_key, 0, 1, 2, 3>), METH_FASTCALL, nullptr},
+                           {"rows_and_shape", entry(enter<rows_and_shape, 0>), METH_FASTCALL, nullptr},
                            {}};
 }  // namespace
 

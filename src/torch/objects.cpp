@@ -26,30 +26,29 @@ PyObject* has_none(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t 
 }
 
 PyObject* with_features(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
-  static PyObject* const features = PyUnicode_InternFromString("_features");
-  static PyObject* const shape = PyUnicode_InternFromString("_shape");
   if (!takes_two(count) || !guard_read(arguments[0], false)) return nullptr;
-  const Owned own(PyObject_GenericGetDict(arguments[0], nullptr));
-  const Owned state(own ? PyDict_Copy(own.get()) : nullptr);
-  const Owned sizes(state ? PyObject_GetItem(state.get(), shape) : nullptr);
-  const Owned copy(sizes ? PySequence_List(sizes.get()) : nullptr);
-  PyTypeObject* type = Py_TYPE(arguments[0]);
-  Owned out(copy ? type->tp_alloc(type, 0) : nullptr);
-  const bool is_made = out && PyDict_SetItem(state.get(), features, arguments[1]) == 0 &&
-                       PyDict_SetItem(state.get(), shape, copy.get()) == 0 &&
-                       PyObject_GenericSetDict(out.get(), state.get(), nullptr) == 0;
-  return is_made ? out.release() : nullptr;
-}
-
-template <class Function>
-PyCFunction entry(Function* function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+  return copy_with_features(arguments[0], arguments[1]);
 }
 
 PyMethodDef functions[] = {{"has_none", entry(has_none), METH_FASTCALL, nullptr},
                            {"with_features", entry(with_features), METH_FASTCALL, nullptr},
                            {}};
 }  // namespace
+
+PyObject* copy_with_features(PyObject* sparse, PyObject* new_features) {
+  static PyObject* const features = PyUnicode_InternFromString("_features");
+  static PyObject* const shape = PyUnicode_InternFromString("_shape");
+  const Owned own(PyObject_GenericGetDict(sparse, nullptr));
+  const Owned state(own ? PyDict_Copy(own.get()) : nullptr);
+  const Owned sizes(state ? PyObject_GetItem(state.get(), shape) : nullptr);
+  const Owned copy(sizes ? PySequence_List(sizes.get()) : nullptr);
+  PyTypeObject* type = Py_TYPE(sparse);
+  Owned out(copy ? type->tp_alloc(type, 0) : nullptr);
+  const bool is_made = out && PyDict_SetItem(state.get(), features, new_features) == 0 &&
+                       PyDict_SetItem(state.get(), shape, copy.get()) == 0 &&
+                       PyObject_GenericSetDict(out.get(), state.get(), nullptr) == 0;
+  return is_made ? out.release() : nullptr;
+}
 
 bool has_none_of(PyObject* names, PyObject* dict) {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {

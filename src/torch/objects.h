@@ -5,6 +5,15 @@
 
 namespace spconv::pytorch {
 
+// A METH_FASTCALL function, as a PyMethodDef holds it.
+template <class Function>
+PyCFunction entry(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+// As `_C.with_features`, without telling checkpointing of the read. Null if Python has raised an error.
+PyObject* copy_with_features(PyObject* sparse, PyObject* new_features);
+
 // Whether each of a tuple of names is missing from the dict, or is an empty dict there.
 bool has_none_of(PyObject* names, PyObject* dict);
 

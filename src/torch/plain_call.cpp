@@ -83,9 +83,7 @@ PyObject* make(PyTypeObject* type, PyObject* arguments, PyObject* /*keywords*/) 
 }  // namespace
 
 bool define_plain_call(PyObject* module) {
-  static PyMethodDef methods[] = {
-      {"runs_only", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(runs_only)), METH_FASTCALL, nullptr},
-      {}};
+  static PyMethodDef methods[] = {{"runs_only", entry(runs_only), METH_FASTCALL, nullptr}, {}};
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(PlainCall, vectorcall), READONLY, nullptr}, {}};
   PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(make)},

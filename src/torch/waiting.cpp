@@ -9,6 +9,7 @@
 #include "context.h"
 #include "convolution.h"
 #include "keep.h"
+#include "objects.h"
 #include "spconv/interop.h"
 
 namespace spconv::pytorch {
@@ -223,7 +224,7 @@ PyMethodDef method(const char* name, int flags = 0) {
       return raise_in_python();
     }
   };
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter)), METH_FASTCALL | flags, nullptr};
+  return {name, entry(enter), METH_FASTCALL | flags, nullptr};
 }
 
 py::handle make_waiting_type() {

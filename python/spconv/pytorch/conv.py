@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from spconv import constants
+from spconv._native import _C
 from spconv.core import Activation, ConvAlgo
 from spconv.pytorch._layers.checkpoint import convert_on_load, weight_shape
 from spconv.pytorch._layers.gives_way import GivesWay
@@ -25,6 +26,7 @@ from spconv.pytorch._torch_compat import PARAMETERS, buffers_of, parameters_of
 from spconv.pytorch.core import SparseConvTensor, _check_sparse
 
 _GATHER_SCATTER = ConvAlgo.GatherScatter
+_REPLACE_FEATURE = SparseConvTensor.replace_feature
 
 
 def _runs_in_16_bits_on_cuda(features: Tensor) -> bool:
@@ -250,6 +252,12 @@ class SparseConvolution(WindowedLayer):
         if backend is not EAGER:
             return backend.layer(self, self._run, x, add_input, norm, relu, residual)
         try:  # as `EAGER.layer`, whose call would cost a thirtieth of the layer's time
+            # A residual block calls its layers one by one, mostly on a rulebook that exists, and waits on the host.
+            is_bare = norm is None and add_input is None and residual is None and not relu
+            if is_bare and type(x) is SparseConvTensor and SparseConvTensor.replace_feature is _REPLACE_FEATURE:
+                out = _C.conv_by_key(self._plan, self.__dict__[PARAMETERS], x, constants.SPCONV_ALLOW_TF32)
+                if out is not None:
+                    return out
             return self._run(backend, x, add_input, norm, relu, residual)
         except RuntimeError as error:
             explain_func_transform(error)

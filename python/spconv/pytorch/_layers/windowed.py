@@ -34,6 +34,9 @@ class Plan:
     Assigning a setting drops the plan. The sizes are lists that may also be edited in place, hence `live_sizes`.
     """
 
+    has_shortcut = False
+    """True for an ordinary submanifold layer with a key. See `SparseConvolution._forward`."""
+
     def __init__(self, layer: WindowedLayer) -> None:
         for name, least in zip(_SIZES, (1, 1, 0, 1, 0), strict=True):
             # A size that is not read costs a compiled model no guards.
@@ -64,6 +67,10 @@ class Plan:
         self.reads_weight_as_matrix = self.is_pointwise and not self.is_grouped
         self.weight_is_krsc = layer._layout == "KRSC"
         self.identity = one_tap(layer.ndim)
+
+    def is_ordinary(self) -> bool:
+        is_special = self.inverse or self.is_grouped or self.is_pointwise or self.activates or not self.weight_is_krsc
+        return self.subm and self.key is not None and self.algo is not ConvAlgo.GatherScatter and not is_special
 
 
 def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -167,6 +174,7 @@ class WindowedLayer(SparseModule):
             plan = self.__dict__["_plan"] = Plan(self)
             if not is_dynamo_compiling():
                 plan.window = shared(plan.window)
+                plan.has_shortcut = type(self)._route is WindowedLayer._route and plan.is_ordinary()
         return plan
 
     def _plan_for(self, x: SparseConvTensor) -> Plan:
