@@ -78,4 +78,8 @@ constexpr int kLeastTiledWeight = 1 << 18;
 
 constexpr int kLeastGroupWeightsOnCpu = 5 * 5;
 
+// Skipping zeros, on an AMD EPYC (bits of the weight gradient). Times are shares of that without.
+constexpr double kTimeOfSkippingStep = 0.16;  // of a whole step, besides its multiply-adds
+constexpr double kMostTimeWithSkipping = 0.85;
+
 }  // namespace spconv::tuning

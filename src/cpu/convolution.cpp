@@ -52,6 +52,26 @@ void widen_line(const T* __restrict source, int count, Wide<T>* __restrict targe
   for (int i = 0; i < count; ++i) target[i] = widen(source[i]);
 }
 
+// The share of the values that are not zero, in a sample of the rows.
+template <class T>
+double density_of(const void* x, int64_t rows, int channels) {
+  const int64_t sampled = std::min<int64_t>(rows, 32);
+  int64_t nonzeros = 0;
+  for (int64_t i = 0; i < sampled; ++i) {
+    const T* row = static_cast<const T*>(x) + i * rows / sampled * channels;
+    nonzeros += std::count_if(row, row + channels, [](T value) { return widen(value) != 0; });
+  }
+  return sampled == 0 ? 1 : static_cast<double>(nonzeros) / static_cast<double>(sampled * channels);
+}
+
+// Zero times anything else is not zero, and may not be skipped.
+template <class W>
+bool are_finite(const W* values, int64_t count) {
+  int faults = 0;
+  for (int64_t i = 0; i < count; ++i) faults |= static_cast<int>(values[i] - values[i] != 0);  // which vectorizes
+  return faults == 0;
+}
+
 // For each tap a matrix [in_channels, width], of values that T holds.
 template <class T, class Stored>
 Scratch<Wide<T>> pack_matrices(const Context& context, const Simd<Wide<T>>& simd, const Weight& weight, int width) {
@@ -135,15 +155,23 @@ struct TapLines {
 template <class T>
 void convolve(const Context& context, const Product& product) {
   using W = Wide<T>;
-  const Simd<W> simd = Simd<W>::best();
+  Simd<W> simd = Simd<W>::best();
   const Table& table = product.table;
   const Epilogue& epilogue = product.epilogue;
   const int in = product.weight.in_channels, out = product.weight.out_channels, width = simd.padded(out);
   const int64_t rows = Rows{table.rows(), table.count().on(context)}.in_use();
   const int32_t* entries = table.entries(context);
-  const Scratch<W> matrices = size_of(product.weight.dtype) == sizeof(T)
-                                  ? pack_matrices<T, T>(context, simd, product.weight, width)
-                                  : pack_matrices<T, W>(context, simd, product.weight, width);
+  const int64_t matrix_size = int64_t{in} * width;
+  const auto pack = size_of(product.weight.dtype) == sizeof(T) ? pack_matrices<T, T> : pack_matrices<T, W>;
+  // With a count, the rows of x that hold values are not known.
+  const auto skipping =
+      simd.skipping_zeros(in, width, table.count() ? 1 : density_of<T>(product.x, table.source_rows(), in));
+  Scratch<W> matrices = pack(context, skipping.value_or(simd), product.weight, width);
+  if (skipping && are_finite(matrices.data(), table.taps() * matrix_size)) {
+    simd = *skipping;
+  } else if (skipping) {
+    matrices = pack(context, simd, product.weight, width);
+  }
 
   const W* x = static_cast<const W*>(product.x);
   const Scratch<W> widened(context, std::is_same_v<T, W> ? 0 : table.source_rows() * in);
@@ -178,7 +206,6 @@ void convolve(const Context& context, const Product& product) {
   };
 
   const int block = rows_per_block(rows);
-  const int64_t matrix_size = int64_t{in} * width;
   const std::vector<int64_t> edges = block_edges(rows, block);
   share_out(context, static_cast<int64_t>(edges.size()) - 1, [&] {
     return [&, scratch = Scratch<W>(in_place ? 0 : int64_t{block} * width), now = TapLines<W>(block),
@@ -256,6 +283,9 @@ class Gathered {
     return lines_;
   }
 
+  // Of those that were copied.
+  bool are_finite(int count) const { return cpu::are_finite(copies_.data(), int64_t{count} * pitch_); }
+
   void announce(int32_t number, Upcoming& upcoming) const {
     upcoming.add(rows_ + int64_t{number} * channels_, channels_ * sizeof(T));
   }
@@ -275,11 +305,15 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
   const Table& table = conv.rulebook->table();
   const PairLists pairs(context, table, conv.inverse);
   const std::vector<Share> shares = shares_of(pairs, table.host_pair_counts(context));
-  const int in = conv.in_channels, out = conv.out_channels, width = simd.padded(in);
+  const int in = conv.in_channels, out = conv.out_channels, width = simd.padded(out);
+  const auto skipping =
+      simd.skipping_zeros(Simd<W>::kMostSkippingDepth, width, density_of<T>(product.x, conv.x_rows(), in));
   // A narrow panel does too little with a line to fetch it from the second-level cache each time.
-  const bool spreads = simd.panel * sizeof(W) <= 2 * kCacheLine;
-  const int batch = std::min(pairs_per_batch((width + out) * sizeof(W)), spreads ? 96 : kMostBatchPairs);
-  const int64_t size = int64_t{out} * width;
+  const bool spreads = skipping || simd.panel * sizeof(W) <= 2 * kCacheLine;
+  const int batch = std::min(pairs_per_batch((width + in) * sizeof(W)), skipping  ? Simd<W>::kMostSkippingDepth
+                                                                        : spreads ? 96
+                                                                                  : kMostBatchPairs);
+  const int64_t size = int64_t{in} * width;
   const Scratch<W> sums(context, static_cast<int64_t>(shares.size()) * size);
 
   std::vector<int64_t> longest_first(shares.size());
@@ -287,39 +321,48 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
   std::sort(longest_first.begin(), longest_first.end(),
             [&](int64_t a, int64_t b) { return shares[a].end - shares[a].first > shares[b].end - shares[b].first; });
   share_out(context, static_cast<int64_t>(shares.size()), [&] {
-    return
-        [&, x = Gathered<T>(product.x, in, width, batch, spreads),
-         y_grad = Gathered<T>(product.y_grad, out, out, batch, spreads), upcoming = Upcoming()](int64_t turn) mutable {
-          const int64_t piece = longest_first[turn];
-          const Share& share = shares[piece];
-          W* const own = sums.data() + piece * size;
-          std::fill_n(own, size, W{});
-          const int32_t *x_rows = pairs.x_rows(share.tap), *y_rows = pairs.y_rows(share.tap);
-          for (int64_t pair = share.first; pair < share.end; pair += batch) {
-            const auto depth = static_cast<int>(std::min<int64_t>(batch, share.end - pair));
-            upcoming.clear();
-            for (int64_t later = pair + depth; later < std::min(pair + depth + batch, share.end); ++later) {
-              y_grad.announce(y_rows[later], upcoming);
-              x.announce(x_rows[later], upcoming);
-            }
-            simd.multiply_outer(
-                {y_grad.lines(y_rows + pair, depth), x.lines(x_rows + pair, depth), own, out, depth, width, upcoming});
-          }
-        };
+    return [&, x = Gathered<T>(product.x, in, in, batch, spreads),
+            y_grad = Gathered<T>(product.y_grad, out, width, batch, spreads),
+            upcoming = Upcoming()](int64_t turn) mutable {
+      const int64_t piece = longest_first[turn];
+      const Share& share = shares[piece];
+      W* const own = sums.data() + piece * size;
+      std::fill_n(own, size, W{});
+      const int32_t *x_rows = pairs.x_rows(share.tap), *y_rows = pairs.y_rows(share.tap);
+      for (int64_t pair = share.first; pair < share.end; pair += batch) {
+        const auto depth = static_cast<int>(std::min<int64_t>(batch, share.end - pair));
+        upcoming.clear();
+        for (int64_t later = pair + depth; later < std::min(pair + depth + batch, share.end); ++later) {
+          y_grad.announce(y_rows[later], upcoming);
+          x.announce(x_rows[later], upcoming);
+        }
+        const OuterProduct<W> outer{
+            x.lines(x_rows + pair, depth), y_grad.lines(y_rows + pair, depth), own, in, depth, width, upcoming};
+        (skipping && y_grad.are_finite(depth) ? *skipping : simd).multiply_outer(outer);
+      }
+    };
   });
 
-  context.parallel_for(out, ceil_div(1 << 15, table.taps() * in), [&](int64_t begin, int64_t end) {
-    std::vector<W> total(in);
-    for (int64_t channel = begin; channel < end; ++channel) {
+  // The sums are [in, out], and the gradient is the other way round, so a few output channels are taken together.
+  constexpr int kRun = kCacheLine / sizeof(W);
+  context.parallel_for(ceil_div(out, kRun), ceil_div(1 << 11, table.taps() * in), [&](int64_t begin, int64_t end) {
+    std::vector<W> totals(size_t{kRun} * in);
+    for (int64_t first = begin * kRun; first < end * kRun; first += kRun) {
+      const auto run = static_cast<int>(std::min<int64_t>(kRun, out - first));
       size_t share = 0;
       for (int tap = 0; tap < table.taps(); ++tap) {
-        std::fill(total.begin(), total.end(), W{});
+        std::fill(totals.begin(), totals.end(), W{});
         for (; share < shares.size() && shares[share].tap == tap; ++share) {
-          const W* part = sums.data() + share * size + channel * width;
-          for (int i = 0; i < in; ++i) total[i] += part[i];
+          const W* part = sums.data() + share * size + first;
+          for (int64_t i = 0; i < in; ++i) {
+            for (int j = 0; j < run; ++j) totals[i * kRun + j] += part[i * width + j];
+          }
         }
-        const int64_t first = (channel * table.taps() + tap) * in;
-        for (int i = 0; i < in; ++i) store_as(product.weight_grad, conv.weight_dtype, first + i, total[i]);
+        for (int j = 0; j < run; ++j) {
+          const int64_t line = ((first + j) * table.taps() + tap) * in;
+          for (int64_t i = 0; i < in; ++i)
+            store_as(product.weight_grad, conv.weight_dtype, line + i, totals[i * kRun + j]);
+        }
       }
     }
   });

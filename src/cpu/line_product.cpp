@@ -5,34 +5,15 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __GNUC__
-// Whatever handles vectors must be inlined into the function that names the instruction set.
-#define SPCONV_INLINE [[gnu::always_inline]] inline
-#define SPCONV_VECTOR(bytes) __attribute__((vector_size(bytes)))
-#define SPCONV_PREFETCH(...) __builtin_prefetch(__VA_ARGS__)
-#else
-#define SPCONV_INLINE inline
-#define SPCONV_VECTOR(bytes)
-#define SPCONV_PREFETCH(...)
-#endif
+#include "cpu/vectors.h"
 
 namespace spconv::cpu {
 
 namespace {
+int most_vector_bytes = kWidestVectorBytes;
+
 constexpr int kTileLines = 6;
 constexpr int kStretch = 16;  // steps of k between two looks ahead
-
-struct LookAhead {
-  const char* const* next;
-  const char* const* end;
-  int64_t lines;  // in one look
-
-  SPCONV_INLINE void look() {
-    for (const char* const* stop = next + std::min<int64_t>(lines, end - next); next != stop; ++next) {
-      SPCONV_PREFETCH(*next, 0, 2);
-    }
-  }
-};
 
 // Where a tile of kLines by kColumns finds its operands and its sums.
 template <class W, int kLines, int kColumns>
@@ -180,13 +161,16 @@ void multiply_plain(const Product& product) {
 template <class W>
 Simd<W> Simd<W>::best() {
 #if defined(__GNUC__) && defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) return Avx512<W>::simd(multiply_avx512<W>, multiply_avx512<W>);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (most_vector_bytes >= 64 && __builtin_cpu_supports("avx512f"))
+    return Avx512<W>::simd(multiply_avx512<W>, multiply_avx512<W>);
+  if (most_vector_bytes >= 32 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return Avx2<W>::simd(multiply_avx2<W>, multiply_avx2<W>);
   }
 #endif
   return Plain<W>::simd(multiply_plain<W>, multiply_plain<W>);
 }
+
+void limit_vectors(int bytes) { most_vector_bytes = bytes; }
 
 template struct Simd<float>;
 template struct Simd<double>;

@@ -3,11 +3,16 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace spconv::cpu {
 
 constexpr int kCacheLine = 64;
+constexpr int kWidestVectorBytes = 64;
+
+// For tests, while nothing runs: the kernels are then those of a processor with no wider vectors.
+void limit_vectors(int bytes);
 
 // The cache lines that the next product will read. Gathered rows lie where the processor cannot foresee them, so the
 // kernel asks for these a few at a time, while it computes.
@@ -70,6 +75,12 @@ struct Simd {
 
   // For the widest vectors that this processor has.
   static Simd best();
+
+  // Kernels that pass over the zeros in `lines` and `left`, if they are quicker where this share is not zero. With a
+  // finite matrix or `right` they give the same bits. Their outer product is at most kMostSkippingDepth deep, its
+  // operands' lines are evenly spaced, and those of `left` are padded to whole vectors.
+  std::optional<Simd> skipping_zeros(int depth, int width, double density) const;
+  static constexpr int kMostSkippingDepth = 64;
 
   int padded(int columns) const { return (columns + lanes - 1) / lanes * lanes; }
 

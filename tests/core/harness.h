@@ -111,8 +111,8 @@ class OnDevice : public testing::TestWithParam<int> {
     if (actual.size() != expected.size()) return testing::AssertionFailure() << "the sizes differ";
     if (tolerance == 0) expected = values_of(array_of(expected, array.dtype));
     for (size_t i = 0; i < actual.size(); ++i) {
-      if (std::abs(actual[i] - expected[i]) <= tolerance || (std::isnan(actual[i]) && std::isnan(expected[i])))
-        continue;
+      const bool is_same = actual[i] == expected[i] || (std::isnan(actual[i]) && std::isnan(expected[i]));
+      if (is_same || std::abs(actual[i] - expected[i]) <= tolerance) continue;
       return testing::AssertionFailure() << "element " << i << " is " << actual[i] << ", not " << expected[i];
     }
     return testing::AssertionSuccess();
