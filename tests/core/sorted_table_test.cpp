@@ -46,7 +46,7 @@ class SortedTables : public OnDevice {
 };
 
 TEST_P(SortedTables, HoldEveryRowAndListTheirTiles) {
-  for (const int taps : {1, 3, 27, 32, 125}) {
+  for (const int taps : {1, 3, 27, 32, 49, 125}) {
     for (const auto& [rows, used] : {std::pair{1, 1}, {300, 0}, {700, 700}, {5000, 5000}, {5000, 1300}}) {
       SCOPED_TRACE(testing::Message() << taps << " taps, " << used << " of " << rows << " rows");
       const std::vector<int32_t> given = entries_of(taps, rows, [&, used = used](int64_t row, int tap) {
