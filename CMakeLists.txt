@@ -40,6 +40,9 @@ endif()
 add_library(spconv::spconv ALIAS spconv)
 target_include_directories(spconv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(spconv INTERFACE cxx_std_17)
+# A row has the same bits in every tile of the CPU's kernels only if GCC fuses all their multiply-adds.
+set_property(SOURCE src/cpu/line_product.cpp PROPERTY COMPILE_OPTIONS
+             "$<$<CXX_COMPILER_ID:GNU>:-O3;-ffp-contract=fast;--param=avoid-fma-max-bits=0>")
 
 if(SPCONV_CUDA)
   # Older CMakes refuse a suffix, as in 90a, while they look for the compiler, but hand it on afterwards.

@@ -67,8 +67,8 @@ class Table {
   int64_t source_rows() const { return source_rows_; }
   int64_t pitch() const { return pitch_for(rows_); }
 
-  // Of a mask. Up to a quarter more than the least if that divides the taps: a bit then straddles no two of the
-  // kernel's planes, of which a tile often uses only one.
+  // Of a mask. Up to a quarter more than the least if that divides the taps, so that bits follow the lines of a kernel
+  // such as 5x5x5: a tile often uses only one of its planes.
   int taps_per_bit() const {
     const int least = (taps_ + 31) / 32;
     for (int taps = least; taps > 1 && 4 * taps <= 5 * least; ++taps) {

@@ -52,10 +52,10 @@ void widen_line(const T* __restrict source, int count, Wide<T>* __restrict targe
   for (int i = 0; i < count; ++i) target[i] = widen(source[i]);
 }
 
-// The share of the values that are not zero, in a sample of the rows.
+// The share of the values that are not zero, in a sample of the rows. With a count, some rows hold no values.
 template <class T>
-double density_of(const void* x, int64_t rows, int channels) {
-  const int64_t sampled = std::min<int64_t>(rows, 32);
+double density_of(const Table& table, const void* x, int64_t rows, int channels) {
+  const int64_t sampled = table.count() ? 0 : std::min<int64_t>(rows, 32);
   int64_t nonzeros = 0;
   for (int64_t i = 0; i < sampled; ++i) {
     const T* row = static_cast<const T*>(x) + i * rows / sampled * channels;
@@ -163,9 +163,7 @@ void convolve(const Context& context, const Product& product) {
   const int32_t* entries = table.entries(context);
   const int64_t matrix_size = int64_t{in} * width;
   const auto pack = size_of(product.weight.dtype) == sizeof(T) ? pack_matrices<T, T> : pack_matrices<T, W>;
-  // With a count, the rows of x that hold values are not known.
-  const auto skipping =
-      simd.skipping_zeros(in, width, table.count() ? 1 : density_of<T>(product.x, table.source_rows(), in));
+  const auto skipping = simd.skipping_zeros(in, width, density_of<T>(table, product.x, table.source_rows(), in));
   Scratch<W> matrices = pack(context, skipping.value_or(simd), product.weight, width);
   if (skipping && are_finite(matrices.data(), table.taps() * matrix_size)) {
     simd = *skipping;
@@ -305,15 +303,17 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
   const Table& table = conv.rulebook->table();
   const PairLists pairs(context, table, conv.inverse);
   const std::vector<Share> shares = shares_of(pairs, table.host_pair_counts(context));
-  const int in = conv.in_channels, out = conv.out_channels, width = simd.padded(out);
-  const auto skipping =
-      simd.skipping_zeros(Simd<W>::kMostSkippingDepth, width, density_of<T>(product.x, conv.x_rows(), in));
+  const int in = conv.in_channels, out = conv.out_channels;
+  const auto skipping = simd.skipping_zeros(Simd<W>::kMostSkippingDepth, simd.padded(out),
+                                            density_of<T>(table, product.x, conv.x_rows(), in));
+  // The sums are [lines, width]. The wider side fills the vectors, unless the zeros of x are skipped.
+  const bool x_is_left = skipping || out > in;
+  const int lines = x_is_left ? in : out, width = simd.padded(x_is_left ? out : in);
   // A narrow panel does too little with a line to fetch it from the second-level cache each time.
   const bool spreads = skipping || simd.panel * sizeof(W) <= 2 * kCacheLine;
-  const int batch = std::min(pairs_per_batch((width + in) * sizeof(W)), skipping  ? Simd<W>::kMostSkippingDepth
-                                                                        : spreads ? 96
-                                                                                  : kMostBatchPairs);
-  const int64_t size = int64_t{in} * width;
+  const int most_pairs = skipping ? Simd<W>::kMostSkippingDepth : spreads ? 96 : kMostBatchPairs;
+  const int batch = std::min(pairs_per_batch((lines + width) * sizeof(W)), most_pairs);
+  const int64_t size = int64_t{lines} * width;
   const Scratch<W> sums(context, static_cast<int64_t>(shares.size()) * size);
 
   std::vector<int64_t> longest_first(shares.size());
@@ -321,8 +321,8 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
   std::sort(longest_first.begin(), longest_first.end(),
             [&](int64_t a, int64_t b) { return shares[a].end - shares[a].first > shares[b].end - shares[b].first; });
   share_out(context, static_cast<int64_t>(shares.size()), [&] {
-    return [&, x = Gathered<T>(product.x, in, in, batch, spreads),
-            y_grad = Gathered<T>(product.y_grad, out, width, batch, spreads),
+    return [&, x = Gathered<T>(product.x, in, x_is_left ? in : width, batch, spreads),
+            y_grad = Gathered<T>(product.y_grad, out, x_is_left ? width : out, batch, spreads),
             upcoming = Upcoming()](int64_t turn) mutable {
       const int64_t piece = longest_first[turn];
       const Share& share = shares[piece];
@@ -336,14 +336,16 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
           y_grad.announce(y_rows[later], upcoming);
           x.announce(x_rows[later], upcoming);
         }
-        const OuterProduct<W> outer{
-            x.lines(x_rows + pair, depth), y_grad.lines(y_rows + pair, depth), own, in, depth, width, upcoming};
+        const W *const *left = x.lines(x_rows + pair, depth), *const *right = y_grad.lines(y_rows + pair, depth);
+        if (!x_is_left) std::swap(left, right);
+        const OuterProduct<W> outer{left, right, own, lines, depth, width, upcoming};
         (skipping && y_grad.are_finite(depth) ? *skipping : simd).multiply_outer(outer);
       }
     };
   });
 
-  // The sums are [in, out], and the gradient is the other way round, so a few output channels are taken together.
+  // A few output channels are taken together, for sums that are the other way round than the gradient.
+  const int64_t in_pitch = x_is_left ? width : 1, out_pitch = x_is_left ? 1 : width;
   constexpr int kRun = kCacheLine / sizeof(W);
   context.parallel_for(ceil_div(out, kRun), ceil_div(1 << 11, table.taps() * in), [&](int64_t begin, int64_t end) {
     std::vector<W> totals(size_t{kRun} * in);
@@ -353,9 +355,9 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
       for (int tap = 0; tap < table.taps(); ++tap) {
         std::fill(totals.begin(), totals.end(), W{});
         for (; share < shares.size() && shares[share].tap == tap; ++share) {
-          const W* part = sums.data() + share * size + first;
+          const W* part = sums.data() + share * size + first * out_pitch;
           for (int64_t i = 0; i < in; ++i) {
-            for (int j = 0; j < run; ++j) totals[i * kRun + j] += part[i * width + j];
+            for (int j = 0; j < run; ++j) totals[i * kRun + j] += part[i * in_pitch + j * out_pitch];
           }
         }
         for (int j = 0; j < run; ++j) {

@@ -11,7 +11,7 @@ namespace spconv::cpu {
 constexpr int kCacheLine = 64;
 constexpr int kWidestVectorBytes = 64;
 
-// For tests, while nothing runs: the kernels are then those of a processor with no wider vectors.
+// The kernels are then those of a processor with no wider vectors. Not while any runs.
 void limit_vectors(int bytes);
 
 // The cache lines that the next product will read. Gathered rows lie where the processor cannot foresee them, so the

@@ -24,7 +24,9 @@ py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// Also null for another kind of mapping, which may do anything when it is read.
 py::object item_or_null(py::handle dict, py::handle key) {
+  if (!PyDict_CheckExact(dict.ptr()) && !PyODict_CheckExact(dict.ptr())) return {};
   return py::reinterpret_borrow<py::object>(PyDict_GetItem(dict.ptr(), key.ptr()));
 }
 
@@ -72,7 +74,7 @@ PyObject* run_convolution(py::handle operation) {
 // `_plan_for` and `_route`, which know the rules and word the errors.
 py::object stored_route(py::handle plan, py::handle x, py::handle entries) {
   const py::object stored = item_or_null(entries, SPCONV_FIELD(plan, key));
-  if (!stored || !SPCONV_FIELD(plan, sizes).equal(SPCONV_FIELD(plan, live_sizes))) return {};
+  if (!stored || stored.is_none() || !SPCONV_FIELD(plan, sizes).equal(SPCONV_FIELD(plan, live_sizes))) return {};
   const py::object route = SPCONV_FIELD(stored, _route);
   const py::object sites = SPCONV_FIELD(route, input);
   const bool fits = SPCONV_FIELD(route, window).equal(SPCONV_FIELD(plan, window)) &&

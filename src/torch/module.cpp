@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "../cpu/line_product.h"
 #include "batch_norm.h"
 #include "context.h"
 #include "convolution.h"
@@ -219,6 +220,14 @@ void define_voxelizer(py::module_& module) {
       WithoutGil());
 }
 
+// The variable by which PyTorch's own CPU kernels are held to an older instruction set.
+void follow_cpu_capability() {
+  const char* const value = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string_view capability = value == nullptr ? "" : value;
+  if (capability == "avx2") cpu::limit_vectors(32);
+  if (capability == "default") cpu::limit_vectors(16);
+}
+
 // PyTorch's errors keep their Python types: ValueError, TypeError, OutOfMemoryError.
 void translate_error(std::exception_ptr error) {
   try {
@@ -238,6 +247,7 @@ PYBIND11_MODULE(_C, module) {
 #else
   module.attr("has_cuda") = false;
 #endif
+  follow_cpu_capability();
   ask_python_about_rows_outside();
   define_rulebooks(module);
   define_onto_and_interop(module);

@@ -74,7 +74,7 @@ class CpuKernels : public WithLayers {
 
 TEST_P(CpuKernels, SumExactly) {
   int trial = 0;
-  for (const auto& [in, out] : {std::pair{64, 64}, {61, 50}, {131, 96}, {65, 104}, {200, 197}, {3, 80}}) {
+  for (const auto& [in, out] : {std::pair{64, 64}, {61, 50}, {131, 96}, {65, 104}, {200, 197}, {3, 80}, {80, 3}}) {
     expect_brute_force(kDTypes[trial++ % 3], in, out, with_zeros(integers(rows * in)), integers(out * kTaps * in),
                        integers(rows * out));
   }
@@ -96,7 +96,7 @@ TEST_P(CpuKernels, ZeroTimesInfinityIsNan) {
 }
 
 TEST_P(CpuKernels, TheZerosOfOtherRowsChangeNoBitOfARow) {
-  constexpr int kIn = 150, kOut = 128;
+  constexpr int kIn = 150, kOut = 136;  // an odd number of vectors, for the smallest tiles
   cpu::limit_vectors(32);
   const Values x = with_zeros(fractions(rows * kIn)), weight = fractions(kOut * kTaps * kIn), y_grad(rows * kOut);
   Values crowded = fractions(rows * kIn);

@@ -102,11 +102,31 @@ def test_edits_that_break_the_key_are_refused(x, device):
     fewer.indices = x.indices[1:]
     with pytest.raises(ValueError, match="indices have 149"):
         layer(fewer)
-    with pytest.raises(ValueError, match="but this layer has"):
-        subm(dilation=2).to(device)(x)
+    dilated = subm(dilation=2).to(device)
+    for _ in range(2):  # the first call makes its plan
+        with pytest.raises(ValueError, match="but this layer has"):
+            dilated(x)
     layer.dilation[0] = 2
     with pytest.raises(ValueError, match="but this layer has"):
         layer(x)
+
+
+def test_a_key_that_holds_none_is_free(x, device):
+    layer = subm().to(device)
+    expected = layer(x).features
+    x.indice_dict["k"] = None
+    assert_same_bits(layer(x).features, expected)
+
+
+def test_parameters_may_be_fetched_as_they_are_read(x, device):
+    class Doubling(dict):
+        def __getitem__(self, name):
+            return 2 * super().__getitem__(name)
+
+    layer = subm().to(device)
+    expected = 2 * layer(x).features
+    layer._parameters = Doubling(layer._parameters)
+    assert_same_bits(layer(x).features, expected)
 
 
 def test_a_tensor_that_asks_for_more_goes_the_long_way(x, device, taken, monkeypatch):
