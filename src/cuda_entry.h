@@ -36,6 +36,7 @@ bool has_gemm(const Context& context, DType dtype);
 void gemm(const Context& context, const Gemm& gemm, bool allow_tf32);
 
 Table::Pairs make_pairs(const Context& context, const Table& table);
+int sort_passes(const Table& table);
 Table::Sorted make_sorted(const Context& context, const Table& table);
 Buffer<int32_t> restore_entries(const Context& context, const Table& table, const Table::Sorted& sorted, int taps);
 

@@ -77,7 +77,7 @@ const Table::Sorted* Table::sorted_if_worthwhile([[maybe_unused]] const Context&
   const std::lock_guard lock(mutex_);
   if (sorted_.order) return &sorted_;
   if constexpr (cuda::kBuilt) {
-    const int passes = ((taps_ - 1) / taps_per_bit() + 9) / 9;  // of nine bits each
+    const int passes = cuda::sort_passes(*this);
     const double words = static_cast<double>(rows_) * (tuning::kSortWordsPerRow + taps_);
     unsorted_calls_ += saving > 0;
     const bool is_for_one_pass = !count_ && unsorted_calls_ <= tuning::kMostCallsOfOnePass;

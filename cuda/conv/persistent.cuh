@@ -16,10 +16,8 @@ template <class T>
 constexpr int kStageChannels = kPanelRowBytes / sizeof(T);
 
 // A tile of rows, or one split of its taps.
-struct RowTile {
-  int first_position;
+struct RowTile : Table::Tile {
   int split;
-  uint32_t first_half, second_half;  // masks
 
   __device__ uint32_t mask() const { return first_half | second_half; }
   __device__ uint32_t mask_of(int half) const { return half == 0 ? first_half : second_half; }
@@ -62,7 +60,7 @@ class Schedule {
     for (int dealt = blocks; turn < turns_; dealt += blocks) {
       const int split = turn - number_of(turn) * splits_;
       const uint32_t own = is_split() ? bits_of(split) : ~0U;
-      const RowTile current{next.first_position, split, next.first_half & own, next.second_half & own};
+      const RowTile current{{next.first_position, next.first_half & own, next.second_half & own}, split};
       turn = dealt + blocks < turns_ ? 2 * dealt - 1 - turn : dealt + blocks - 1 - blockIdx.x / column_tiles_;
       next = tile_of(turn);
       visit(current);

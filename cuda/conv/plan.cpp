@@ -102,10 +102,9 @@ class Planner {
     const bool fp32 = variant_ == Variant::kFp32;
     const int stages = table_.taps() * ceil_div(row_bytes(), 128);
     if (!fp32 && stages < kLeastStagesToSplit) return {};
-    const int mask_bits = ceil_div(table_.taps(), table_.taps_per_bit());
     Splitting splitting;
     splitting.most =
-        std::min({kMostSplits, mask_bits, stages / (fp32 ? kLeastFp32StagesPerSplit : kLeastStagesPerSplit)});
+        std::min({kMostSplits, table_.mask_bits(), stages / (fp32 ? kLeastFp32StagesPerSplit : kLeastStagesPerSplit)});
     splitting.room = multiprocessors_ / ceil_div(out_, 128);
     if (const int splits = conv_.tiling.splits; splits > 0) {
       splitting = {splits, splits * static_cast<int>(ceil_div(table_.rows(), Splitting::kRows))};
@@ -288,7 +287,7 @@ void plan_and_run(const Context& context, const Convolution& conv, const Product
                      table.pitch(),
                      table.taps(),
                      table.taps_per_bit(),
-                     ~0U >> (31 - (table.taps() - 1) / table.taps_per_bit()),
+                     ~0U >> (32 - table.mask_bits()),
                      x_pitch,
                      out,
                      y_pitch,
@@ -296,10 +295,7 @@ void plan_and_run(const Context& context, const Convolution& conv, const Product
                      has_affine(product.epilogue),
                      splitting};
   problem.int8 = int8;
-  if (sorted != nullptr) {
-    problem.tiles =
-        sorted->tiles.on(context) + (tile.rows < Table::kRowAlignment ? table.pitch() / Table::kRowAlignment : 0);
-  }
+  if (sorted != nullptr) problem.tiles = sorted->tiles.on(context) + table.first_tile_of(tile.rows);
   problem.epilogue.residual = residual.on(context);
 
   // Launch.

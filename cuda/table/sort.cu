@@ -324,6 +324,8 @@ Buffer<int32_t> restore_entries(const Context& context, const Table& table, cons
   return entries;
 }
 
+int sort_passes(const Table& table) { return ceil_div(table.mask_bits(), kDigitBits); }
+
 Table::Sorted make_sorted(const Context& context, const Table& table) {
   const int64_t pitch = table.pitch();
   const int64_t groups = pitch / kGroup;
@@ -341,8 +343,8 @@ Table::Sorted make_sorted(const Context& context, const Table& table) {
   s.pitch = pitch;
   s.taps = table.taps();
   s.taps_per_bit = table.taps_per_bit();
-  s.bits = ceil_div(s.taps, s.taps_per_bit);
-  s.passes = ceil_div(s.bits, kDigitBits);
+  s.bits = table.mask_bits();
+  s.passes = sort_passes(table);
   s.row_masks = row_masks.on(context);
   s.items = items.on(context);
   s.block_counts = counts.on(context);

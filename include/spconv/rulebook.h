@@ -63,10 +63,20 @@ class Table {
   int taps() const { return taps_; }
   bool is_symmetric() const { return symmetric_; }
   int lists() const { return symmetric_ ? taps_ / 2 + 1 : taps_; }
-  int taps_per_bit() const { return (taps_ + 31) / 32; }
   int64_t rows() const { return rows_; }
   int64_t source_rows() const { return source_rows_; }
   int64_t pitch() const { return pitch_for(rows_); }
+
+  // Of a mask. Up to a quarter more than the least if that divides the taps, so that bits follow the lines of a kernel
+  // such as 5x5x5: a tile often uses only one of its planes.
+  int taps_per_bit() const {
+    const int least = (taps_ + 31) / 32;
+    for (int taps = least; taps > 1 && 4 * taps <= 5 * least; ++taps) {
+      if (taps_ % taps == 0) return taps;
+    }
+    return least;
+  }
+  int mask_bits() const { return (taps_ - 1) / taps_per_bit() + 1; }
 
   // As Sites::count. Rows past it read nothing, and kernels may skip them. The sorted form keeps the rows in use within
   // the first pitch_for(count) positions.
@@ -84,6 +94,9 @@ class Table {
   const std::vector<int32_t>& host_pair_counts(const Context& context) const;  // waits for the device, once
 
   const Sorted* sorted() const;  // null unless it has been made
+
+  // Where in Sorted::tiles those of so many positions begin.
+  int64_t first_tile_of(int positions) const { return positions < kRowAlignment ? pitch() / kRowAlignment : 0; }
 
   // Sorting pays only when enough arithmetic follows. Each caller says how many microseconds it would save, and how
   // many such uses it expects, its own included. It gets null until those savings and the ones forgone exceed the cost.

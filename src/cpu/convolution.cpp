@@ -163,7 +163,8 @@ void convolve(const Context& context, const Product& product) {
   const int32_t* entries = table.entries(context);
   const int64_t matrix_size = int64_t{in} * width;
   const auto pack = size_of(product.weight.dtype) == sizeof(T) ? pack_matrices<T, T> : pack_matrices<T, W>;
-  const auto skipping = simd.skipping_zeros(in, width, density_of<T>(table, product.x, table.source_rows(), in));
+  const auto skipping =
+      simd.skipping_zeros(in, width, [&] { return density_of<T>(table, product.x, table.source_rows(), in); });
   Scratch<W> matrices = pack(context, skipping.value_or(simd), product.weight, width);
   if (skipping && are_finite(matrices.data(), table.taps() * matrix_size)) {
     simd = *skipping;
@@ -305,7 +306,7 @@ void weight_gradient(const Context& context, const Convolution& conv, const Weig
   const std::vector<Share> shares = shares_of(pairs, table.host_pair_counts(context));
   const int in = conv.in_channels, out = conv.out_channels;
   const auto skipping = simd.skipping_zeros(Simd<W>::kMostSkippingDepth, simd.padded(out),
-                                            density_of<T>(table, product.x, conv.x_rows(), in));
+                                            [&] { return density_of<T>(table, product.x, conv.x_rows(), in); });
   // The sums are [lines, width]. The wider side fills the vectors, unless the zeros of x are skipped.
   const bool x_is_left = skipping || out > in;
   const int lines = x_is_left ? in : out, width = simd.padded(x_is_left ? out : in);

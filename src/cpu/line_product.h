@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -79,7 +80,7 @@ struct Simd {
   // Kernels that pass over the zeros in `lines` and `left`, if they are quicker where this share is not zero. With a
   // finite matrix or `right` they give the same bits. Their outer product is at most kMostSkippingDepth deep, its
   // operands' lines are evenly spaced, and those of `left` are padded to whole vectors.
-  std::optional<Simd> skipping_zeros(int depth, int width, double density) const;
+  std::optional<Simd> skipping_zeros(int depth, int width, const std::function<double()>& density) const;
   static constexpr int kMostSkippingDepth = 64;
 
   int padded(int columns) const { return (columns + lanes - 1) / lanes * lanes; }

@@ -187,13 +187,13 @@ void multiply_outer(const OuterProduct<float>& product) {
 
 template <class W>
 std::optional<Simd<W>> Simd<W>::skipping_zeros([[maybe_unused]] int depth, [[maybe_unused]] int width,
-                                               [[maybe_unused]] double density) const {
+                                               [[maybe_unused]] const std::function<double()>& density) const {
 #ifdef SPCONV_CAN_SKIP
   if constexpr (std::is_same_v<W, float>) {
     if (lanes != kLanes) return std::nullopt;
     // Loads bind a wide panel, one for the factor included; the latency of a multiply-add binds a narrow one.
     const int vectors = panel_for(width) / kLanes;
-    const double time = density * std::max(vectors + 1, 8) / vectors +
+    const double time = density() * std::max(vectors + 1, 8) / vectors +
                         tuning::kTimeOfSkippingStep * kStep * ceil_div(depth, kStep) / depth;
     if (time < tuning::kMostTimeWithSkipping) return Simd{kLanes, vectors * kLanes, cpu::multiply, cpu::multiply_outer};
   }
@@ -201,7 +201,7 @@ std::optional<Simd<W>> Simd<W>::skipping_zeros([[maybe_unused]] int depth, [[may
   return std::nullopt;
 }
 
-template std::optional<Simd<float>> Simd<float>::skipping_zeros(int, int, double) const;
-template std::optional<Simd<double>> Simd<double>::skipping_zeros(int, int, double) const;
+template std::optional<Simd<float>> Simd<float>::skipping_zeros(int, int, const std::function<double()>&) const;
+template std::optional<Simd<double>> Simd<double>::skipping_zeros(int, int, const std::function<double()>&) const;
 
 }  // namespace spconv::cpu
