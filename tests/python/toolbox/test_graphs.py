@@ -59,6 +59,18 @@ def test_one_graph_serves_any_rows(device):
 
 
 @needs_tracing
+@pytest.mark.parametrize("width", [1, 4])
+def test_broadcasting_takes_an_input_whose_channels_are_a_symbol(width):
+    torch.compiler.reset()
+    x, gate, pool = sparse(random_sites()), nn.Linear(4, width), sp.SparseGlobalAvgPool()
+
+    def excite(x):
+        return sp.broadcast_mul(x, gate(pool(x))).features
+
+    torch.testing.assert_close(torch.compile(excite, backend="aot_eager", fullgraph=True, dynamic=True)(x), excite(x))
+
+
+@needs_tracing
 def test_an_exported_program_has_the_values_and_the_gradients():
     model = Everything().double().eval()
     x, other = (sparse(random_sites(rows), dtype=torch.float64) for rows in (100, 237))

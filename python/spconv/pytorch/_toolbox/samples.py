@@ -112,7 +112,9 @@ def _broadcast(backend: Backend, x: SparseConvTensor, vectors: Tensor, multiplie
     if not isinstance(vectors, Tensor):
         raise TypeError(f"{taker} takes the vectors as a plain tensor, got {type(vectors).__name__}")
     channels = x.features.shape[1]
-    if vectors.dim() != 2 or vectors.shape[0] != x.batch_size or vectors.shape[1] not in (channels, 1):
+    # The compiler takes `in` for false where the sizes are symbols.
+    fits = vectors.dim() == 2 and (vectors.shape[1] == channels or vectors.shape[1] == 1)
+    if not fits or vectors.shape[0] != x.batch_size:
         raise ValueError(
             f"{taker} needs vectors [{x.batch_size}, {channels}] or [{x.batch_size}, 1], got {list(vectors.shape)}"
         )
