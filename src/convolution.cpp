@@ -6,7 +6,6 @@
 #include "choices.h"
 #include "cuda_entry.h"
 #include "dataflow.h"
-#include "implied.h"
 #include "portable/portable.h"
 #include "require.h"
 #include "tuning.h"
@@ -69,24 +68,6 @@ int bundle_for(const Context& context, const Convolution& conv) {
   return fused || !context.is_cuda() ? bundle : 0;
 }
 
-void slab_by_slab(const Context& context, const Convolution& conv, const Product& whole) {
-  const Table& table = whole.table;
-  const int64_t slabs = std::max<int64_t>(slabs_for(table.taps(), table.rows(), table.source_rows()), 1);
-  const auto start_of = [&](int64_t slab) {
-    return std::min(Table::pitch_for(slab * table.rows() / slabs), table.rows());
-  };
-  for (int64_t slab = 0; slab < slabs; ++slab) {
-    const int64_t first = start_of(slab);
-    const int64_t rows = start_of(slab + 1) - first;
-    if (rows == 0) continue;
-    const int64_t offset = first * whole.weight.out_channels * size_of(conv.dtype);
-    Epilogue epilogue = whole.epilogue;
-    if (epilogue.residual != nullptr) epilogue.residual = static_cast<const std::byte*>(epilogue.residual) + offset;
-    const Table part(implied_entries(context, table, first, rows), table.taps(), rows, table.source_rows());
-    multiply(context, conv, {part, whole.x, whole.weight, static_cast<std::byte*>(whole.y) + offset, epilogue});
-  }
-}
-
 // Runs from the rulebook's inputs to its outputs, or back.
 void run(const Context& context, const Convolution& conv, bool reversed, const void* x, Weight weight, void* y,
          const Epilogue& epilogue) {
@@ -97,7 +78,8 @@ void run(const Context& context, const Convolution& conv, bool reversed, const v
 
   const Product product{table, x, weight, y, epilogue};
   if (reversed && rulebook.submanifold().first_row) return multiply_with_site_sums(context, conv, product);
-  table.implied_by() != nullptr ? slab_by_slab(context, conv, product) : multiply(context, conv, product);
+  const int size = size_of(conv.dtype);
+  for_each_slab(context, product, size, size, [&](const Product& slab) { multiply(context, conv, slab); });
 }
 }  // namespace
 

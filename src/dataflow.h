@@ -1,6 +1,7 @@
 // What the two dataflows have in common: the two products that each must compute, and ways to ready their operands.
 #pragma once
 
+#include "implied.h"
 #include "spconv/convolution.h"
 
 namespace spconv::detail {
@@ -33,6 +34,19 @@ struct Product {
   void* y;
   const Epilogue& epilogue;
 };
+
+// Calls visit(the product of a slab's rows). The sizes are those of a value of y and of the residual.
+template <class Visit>
+void for_each_slab(const Context& context, const Product& whole, int y_size, int residual_size, const Visit& visit) {
+  for_each_slab(context, whole.table, [&](const Table& slab, int64_t first) {
+    const int64_t before = first * whole.weight.out_channels;
+    Epilogue epilogue = whole.epilogue;
+    if (epilogue.residual != nullptr) {
+      epilogue.residual = static_cast<const std::byte*>(epilogue.residual) + before * residual_size;
+    }
+    visit(Product{slab, whole.x, whole.weight, static_cast<std::byte*>(whole.y) + before * y_size, epilogue});
+  });
+}
 
 // weight_grad[:, tap] = sum over the tap's pairs of y_grad^T x. Rows of the table are y's, or x's for an inverse layer.
 struct WeightProduct {

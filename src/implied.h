@@ -8,7 +8,8 @@
 
 namespace spconv::detail {
 
-// A convolution makes such a table a slab of rows at a time, and each slab reads the whole reverse table.
+// Such a table is made a slab of rows at a time, and each slab reads the whole reverse table.
+constexpr int kLeastImpliedTaps = 32;  // also in the operators' fake kernels
 constexpr int64_t kLeastSlabEntries = 1 << 23;
 constexpr int kLeastSlabRowsPerSource = 16;
 
@@ -17,10 +18,26 @@ inline int64_t slabs_for(int taps, int64_t rows, int64_t source_rows) {
 }
 
 inline bool is_worth_implying(int taps, int64_t rows, int64_t source_rows) {
-  return slabs_for(taps, rows, source_rows) >= 2;
+  return taps >= kLeastImpliedTaps && slabs_for(taps, rows, source_rows) >= 2;
 }
 
 // The entries of `rows` rows from `first` on, as those of a table of their own.
 Buffer<int32_t> implied_entries(const Context& context, const Table& table, int64_t first, int64_t rows);
+
+// Calls visit(slab, its first row). A table that is stored is its own only slab.
+template <class Visit>
+void for_each_slab(const Context& context, const Table& table, const Visit& visit) {
+  if (table.implied_by() == nullptr) return visit(table, 0);
+  const int64_t slabs = std::max<int64_t>(slabs_for(table.taps(), table.rows(), table.source_rows()), 1);
+  const auto start_of = [&](int64_t slab) {
+    return std::min(Table::pitch_for(slab * table.rows() / slabs), table.rows());
+  };
+  for (int64_t slab = 0; slab < slabs; ++slab) {
+    const int64_t first = start_of(slab);
+    const int64_t rows = start_of(slab + 1) - first;
+    if (rows == 0) continue;
+    visit(Table(implied_entries(context, table, first, rows), table.taps(), rows, table.source_rows()), first);
+  }
+}
 
 }  // namespace spconv::detail

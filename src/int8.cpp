@@ -57,10 +57,14 @@ void convolve_int8(const Context& context, const Convolution& conv, const int8_t
   const Product product{conv.inverse ? rulebook.reverse_table(context) : rulebook.table(), x,
                         Weight{weight, conv.dtype, conv.out_channels, rulebook.taps(), conv.in_channels, false, false},
                         y, parts};
-  if constexpr (cuda::kBuilt) {
-    if (context.is_cuda()) return cuda::multiply_int8(context, conv, product, scales);
-  }
-  cpu::multiply_int8(context, product, scales);
+  const int y_size = epilogue.output_scale ? 1 : size_of(conv.dtype);
+  const int residual_size = epilogue.residual_scale ? 1 : size_of(conv.dtype);
+  for_each_slab(context, product, y_size, residual_size, [&](const Product& slab) {
+    if constexpr (cuda::kBuilt) {
+      if (context.is_cuda()) return cuda::multiply_int8(context, conv, slab, scales);
+    }
+    cpu::multiply_int8(context, slab, scales);
+  });
 }
 
 }  // namespace spconv

@@ -50,8 +50,8 @@ class Table {
         count_(std::move(count)),
         entries_(std::move(entries)) {}
 
-  // The reverse of a table that outlives it and has no count. Where each source feeds hundreds of rows, it would be
-  // nearly all holes, so it stores no entries unless they are asked for, and convolutions make a few rows at a time.
+  // The reverse of a table that outlives it. Where each source feeds hundreds of rows, it would be nearly all holes, so
+  // it stores no entries unless they are asked for, and layers make a few rows at a time. It has no count.
   explicit Table(const Table* reverse)
       : taps_(reverse->taps_),
         rows_(reverse->source_rows_),

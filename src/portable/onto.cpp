@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "implied.h"
 #include "portable/for_each.h"
 #include "portable/site_index.h"
 #include "portable/window.h"
@@ -83,6 +84,28 @@ void read_taps(const Context& context, const Sites& sites, const Readers& reader
   }
 }
 
+// The table in which the rows of `readers` read those of `sources`.
+Buffer<int32_t> entries_onto(const Context& context, const Sites& sources, const Sites& readers,
+                             const std::vector<Stencil>& stencils, int taps) {
+  const int64_t pitch = Table::pitch_for(readers.rows());
+  Readers rows{
+      readers.coordinates(context), {readers.rows(), readers.count().on(context)}, Space(readers.grid()), true};
+  if (readers.count() || readers.has_duplicates()) rows.index = readers.index(context);
+  Buffer<int32_t> entries(context, taps * pitch);
+  read_taps(context, sources, rows, stencils, pitch, entries.on(context));
+  return entries;
+}
+
+// At each tap, a source finds the row that reads it.
+std::vector<Stencil> opposites_of(std::vector<Stencil> stencils) {
+  for (Stencil& stencil : stencils) {
+    std::swap(stencil.scale, stencil.divisor);
+    for (int64_t& shift : stencil.shift) shift = -shift;
+    for (int64_t& step : stencil.step) step = -step;
+  }
+  return stencils;
+}
+
 void require_range(const char* name, const std::vector<int64_t>& values, int ndim, int64_t lowest, int64_t highest) {
   require(static_cast<int>(values.size()) == ndim, name, " has ", values.size(), " axes, but the sites have ", ndim);
   for (const int64_t value : values) {
@@ -161,11 +184,13 @@ std::shared_ptr<Rulebook> rulebook_onto(const Context& caller, const Sites& inpu
   require_usable(context, *output);
 
   const int64_t rows = output->rows();
-  const int64_t pitch = Table::pitch_for(rows);
-  Readers readers{output->coordinates(context), {rows, output->count().on(context)}, Space(output->grid()), true};
-  if (output->count() || output->has_duplicates()) readers.index = output->index(context);
-  Buffer<int32_t> entries(context, taps * pitch);
-  read_taps(context, input, readers, stencils, pitch, entries.on(context));
+  if (is_worth_implying(taps, rows, input.rows())) {
+    auto opposite = std::make_shared<const Rulebook>(
+        context.device(), entries_onto(context, *output, input, opposites_of(stencils), taps), taps, input.rows(), rows,
+        Rulebook::Submanifold{}, std::make_shared<const Sites>(input));
+    return std::make_shared<Rulebook>(std::move(opposite), std::move(output));
+  }
+  Buffer<int32_t> entries = entries_onto(context, input, *output, stencils, taps);
   return std::make_shared<Rulebook>(context.device(), std::move(entries), taps, rows, input.rows(),
                                     Rulebook::Submanifold{}, std::move(output), input.count());
 }

@@ -1,45 +1,14 @@
 // Each thread owns a few channels of one row and gathers into them in tap order, so nothing needs an atomic.
 #include "spconv/pooling.h"
 
-#include "portable/for_each.h"
-#include "portable/scalar.h"
+#include "portable/matrix.h"
+#include "portable/unpooling.h"
+#include "portable/windows.h"
 #include "require.h"
 
 namespace spconv {
 namespace detail {
 namespace {
-
-struct Windows {
-  const int32_t* entries;
-  int64_t pitch;
-  int taps;
-
-  Windows(const Context& context, const Table& table)
-      : entries(table.entries(context)), pitch(table.pitch()), taps(table.taps()) {}
-
-  // Calls visitor(source) for each source that the row reads. Entries are loaded in batches, to overlap their latency.
-  template <class Visitor>
-  SPCONV_HD void visit(int64_t row, Visitor&& visitor) const {
-    constexpr int kBatch = 4;
-    for (int first = 0; first < taps; first += kBatch) {
-      int32_t sources[kBatch];
-      SPCONV_UNROLL
-      for (int i = 0; i < kBatch; ++i) sources[i] = first + i < taps ? entries[(first + i) * pitch + row] : -1;
-      SPCONV_UNROLL
-      for (const int32_t source : sources) {
-        if (source >= 0) visitor(int64_t{source});
-      }
-    }
-  }
-};
-
-template <class T, int N>
-SPCONV_HD Pack<T, N> narrow(const Wide<T> (&values)[N]) {
-  Pack<T, N> pack;
-  SPCONV_UNROLL
-  for (int i = 0; i < N; ++i) pack.values[i] = T(values[i]);
-  return pack;
-}
 
 template <class T, int N>
 struct Maximum {
@@ -61,7 +30,7 @@ struct Maximum {
       }
       started = true;
     });
-    y[row * width + column] = narrow<T>(best);
+    y[row * width + column] = narrowed<T>(best);
   }
 };
 
@@ -84,7 +53,7 @@ struct SumOfMatches {
         if (a == b || (std::isnan(a) && std::isnan(b))) sum[i] += widen(share.values[i]);
       }
     });
-    out[row * width + column] = narrow<T>(sum);
+    out[row * width + column] = narrowed<T>(sum);
   }
 };
 
@@ -112,15 +81,16 @@ struct Sum {
       SPCONV_UNROLL
       for (int i = 0; i < N; ++i) sum[i] /= static_cast<Wide<T>>(count);
     }
-    out[row * width + column] = narrow<T>(sum);
+    out[row * width + column] = narrowed<T>(sum);
   }
 };
 
 struct CountSources {
   Windows windows;
+  int width;
   int32_t* counts;
 
-  SPCONV_HD void operator()(int64_t row) const {
+  SPCONV_HD void operator()(int64_t row, int /*column*/) const {
     int32_t count = 0;
     windows.visit(row, [&](int64_t /*source*/) { ++count; });
     counts[row] = count;
@@ -143,17 +113,23 @@ using Out = Untyped<void>;
 // Runs Body<element type, widest pack that divides the channels> on the rows of the table.
 template <template <class, int> class Body, class... Fields>
 void gather(const Context& context, const Pooling& pooling, const Table& table, Fields... fields) {
-  const Windows windows(context, table);
   with_type(pooling.dtype, [&](auto element) {
     using T = decltype(element);
     constexpr int kPack = 16 / sizeof(T);
     if (pooling.channels % kPack == 0) {
-      const int width = pooling.channels / kPack;
-      for_each_cell(context, table.rows(), width, Body<T, kPack>{windows, width, fields...});
+      for_each_window<Body<T, kPack>>(context, table, pooling.channels / kPack, fields...);
     } else {
-      for_each_cell(context, table.rows(), pooling.channels, Body<T, 1>{windows, pooling.channels, fields...});
+      for_each_window<Body<T, 1>>(context, table, pooling.channels, fields...);
     }
   });
+}
+
+// Of the means over the rows of `table`.
+void mean_gradient(const Context& context, const Pooling& pooling, const Table& table, const Table& reverse,
+                   const void* y_grad, void* x_grad) {
+  const Buffer<int32_t> counts(context, table.rows());
+  for_each_window<CountSources>(context, table, 1, counts.on(context));
+  gather<Sum>(context, pooling, reverse, false, counts.on(context), In{y_grad}, Out{x_grad});
 }
 
 using Arrays = std::initializer_list<std::pair<const char*, const void*>>;
@@ -175,6 +151,16 @@ const Table& reverse_of(const Context& context, const Rulebook& rulebook) {
 }
 
 }  // namespace
+
+void average_unpool(const Context& context, const Pooling& pooling, const void* x, void* y) {
+  gather<Sum>(context, pooling, pooling.rulebook->reverse_table(context), true, nullptr, In{x}, Out{y});
+}
+
+void average_unpool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad) {
+  const Rulebook& rulebook = *pooling.rulebook;
+  mean_gradient(context, pooling, rulebook.reverse_table(context), rulebook.table(), y_grad, x_grad);
+}
+
 }  // namespace detail
 
 using namespace detail;  // NOLINT(google-build-using-namespace)
@@ -205,9 +191,7 @@ void average_pool(const Context& context, const Pooling& pooling, const void* x,
 
 void average_pool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, void* x_grad) {
   const Rulebook& rulebook = checked_rulebook(context, pooling, {{"x_grad", x_grad}}, {{"y_grad", y_grad}});
-  const Buffer<int32_t> counts(context, rulebook.output_rows());
-  for_each(context, rulebook.output_rows(), CountSources{Windows(context, rulebook.table()), counts.on(context)});
-  gather<Sum>(context, pooling, reverse_of(context, rulebook), false, counts.on(context), In{y_grad}, Out{x_grad});
+  mean_gradient(context, pooling, rulebook.table(), reverse_of(context, rulebook), y_grad, x_grad);
 }
 
 void sum_pool(const Context& context, const Pooling& pooling, const void* x, void* y) {

@@ -134,11 +134,13 @@ struct ListOutputs {
   int32_t* output_coordinates;
 
   SPCONV_HD void operator()(int64_t row) const {
+    if (row >= keys.rows.given()) return;
     const Site own = keys.input.load(keys.coordinates, row);
     if (!keys.input.holds(own) || inputs.row(keys.input.key(own)) != row) return;
     const Space& space = keys.window.output;
     keys.reach(row, [&](int tap, const Site& site) {
       const int32_t output = outputs.row(space.key(site));
+      if (output < 0) return;  // past the capacity
       entries[tap * pitch + row] = output;
       space.store(output_coordinates, output, site);
     });
@@ -240,7 +242,7 @@ const Table& Rulebook::reverse_table(const Context& caller) const {
   if (opposite_) return opposite_->table();
   const Context& context = caller.for_sites();
   const std::lock_guard lock(mutex_);
-  if (!reverse_ && !table_.count() && !input_count_ && is_worth_implying(taps(), input_rows(), output_rows())) {
+  if (!reverse_ && is_worth_implying(taps(), input_rows(), output_rows())) {
     reverse_ = std::make_unique<Table>(&table_);
   }
   if (reverse_) return *reverse_;
@@ -281,13 +283,13 @@ std::shared_ptr<Rulebook> RulebookBuilder::finish(const Context& caller) const {
                          {input_->rows(), input_->count().on(context)},
                          Space(input_->grid()),
                          Window(geometry_, output->grid())};
-  if (!output->count() && is_worth_implying(taps, rows, input_->rows())) {
+  if (is_worth_implying(taps, rows, input_->rows())) {
     Buffer<int32_t> entries = empty_entries(context, taps, input_->rows());
     for_each(context, input_->rows(),
              ListOutputs{keys, input_->index(context), output->index(context), Table::pitch_for(input_->rows()),
                          entries.on(context), output->coordinates_.on(context)});
     auto opposite = std::make_shared<const Rulebook>(context.device(), std::move(entries), taps, input_->rows(), rows,
-                                                     Rulebook::Submanifold{});
+                                                     Rulebook::Submanifold{}, input_);
     return std::make_shared<Rulebook>(std::move(opposite), std::move(output));
   }
   Buffer<int32_t> entries = empty_entries(context, taps, rows);

@@ -1,42 +1,24 @@
 #include "portable/unpooling.h"
 
-#include "portable/for_each.h"
 #include "portable/matrix.h"
+#include "portable/windows.h"
 
 namespace spconv::detail {
 
 namespace {
-struct Entries {
-  Rows rows;
-  const int32_t* entries;
-  int64_t pitch;
-  int taps;
-
-  Entries(const Context& context, const Table& table)
-      : rows{table.rows(), table.count().on(context)},
-        entries(table.entries(context)),
-        pitch(table.pitch()),
-        taps(table.taps()) {}
-
-  SPCONV_HD int64_t source(int tap, int64_t row) const { return entries[tap * pitch + row]; }
-};
-
 template <class T, int N>
 struct FindWinners {
-  Entries windows;
+  Windows windows;
   int width;
   const Pack<T, N>* pooled;
   int32_t* winners;
 
   SPCONV_HD void operator()(int64_t window, int column) const {
-    if (window >= windows.rows.given()) return;
     Wide<T> best[N] = {};
     int32_t rows[N];
     SPCONV_UNROLL
     for (int i = 0; i < N; ++i) rows[i] = -1;
-    for (int tap = 0; tap < windows.taps; ++tap) {
-      const int64_t row = windows.source(tap, window);
-      if (row < 0) continue;
+    windows.visit(window, [&](int64_t row) {
       const Pack<T, N> pack = pooled[row * width + column];
       SPCONV_UNROLL
       for (int i = 0; i < N; ++i) {
@@ -46,36 +28,33 @@ struct FindWinners {
           rows[i] = static_cast<int32_t>(row);
         }
       }
-    }
+    });
     SPCONV_UNROLL
     for (int i = 0; i < N; ++i) winners[(window * width + column) * N + i] = rows[i];
   }
 };
 
 template <class T, int N>
-struct MeanOfWindows {
-  Entries reverse;
+struct MeanOfWins {
+  Windows windows;  // of the reverse table
   int width;
-  const int32_t* winners;  // null if every window counts
+  const int32_t* winners;
   const Pack<T, N>* x;
   Pack<T, N>* y;
 
   SPCONV_HD void operator()(int64_t row, int column) const {
-    if (row >= reverse.rows.given()) return;
     Wide<T> sums[N] = {};
     int counts[N] = {};
-    for (int tap = 0; tap < reverse.taps; ++tap) {
-      const int64_t window = reverse.source(tap, row);
-      if (window < 0) continue;
+    windows.visit(row, [&](int64_t window) {
       const Pack<T, N> pack = x[window * width + column];
       SPCONV_UNROLL
       for (int i = 0; i < N; ++i) {
-        if (winners == nullptr || winners[(window * width + column) * N + i] == row) {
+        if (winners[(window * width + column) * N + i] == row) {
           sums[i] += widen(pack.values[i]);
           ++counts[i];
         }
       }
-    }
+    });
     SPCONV_UNROLL
     for (int i = 0; i < N; ++i) sums[i] /= static_cast<Wide<T>>(counts[i] == 0 ? 1 : counts[i]);
     y[row * width + column] = narrowed<T>(sums);
@@ -84,7 +63,7 @@ struct MeanOfWindows {
 
 template <class T>
 struct ShareOfWinner {
-  Entries reverse;
+  Windows reverse;
   int channels;
   const int32_t* winners;
   const T* y_grad;
@@ -92,11 +71,10 @@ struct ShareOfWinner {
 
   SPCONV_HD void operator()(int64_t window, int channel) const {
     const int64_t row = winners[window * channels + channel];
+    if (row >= 0 && !reverse.holds(row)) return;
     int wins = 0;
-    for (int tap = 0; row >= 0 && tap < reverse.taps; ++tap) {
-      const int64_t other = reverse.source(tap, row);
-      wins += other >= 0 && winners[other * channels + channel] == row ? 1 : 0;
-    }
+    if (row >= 0)
+      reverse.visit(row, [&](int64_t other) { wins += winners[other * channels + channel] == row ? 1 : 0; });
     x_grad[window * channels + channel] =
         T(wins == 0 ? 0 : widen(y_grad[row * channels + channel]) / static_cast<Wide<T>>(wins));
   }
@@ -109,39 +87,34 @@ void find_winners(const Context& context, const Pooling& pooling, const void* po
   with_packs_of(matrix, [&](auto element, auto length, int width) {
     using T = decltype(element);
     constexpr int N = decltype(length)::value;
-    for_each_cell(
-        context, rulebook.output_rows(), width,
-        FindWinners<T, N>{{context, rulebook.table()}, width, static_cast<const Pack<T, N>*>(pooled), winners});
+    for_each_window<FindWinners<T, N>>(context, rulebook.table(), width, static_cast<const Pack<T, N>*>(pooled),
+                                       winners);
   });
 }
 
 void unpool(const Context& context, const Pooling& pooling, const void* x, const int32_t* winners, void* y) {
   const Rulebook& rulebook = *pooling.rulebook;
-  const Entries reverse(context, rulebook.reverse_table(context));
   const Matrix matrix{x, pooling.dtype, rulebook.output_rows(), pooling.channels};
   with_packs_of(matrix, [&](auto element, auto length, int width) {
     using T = decltype(element);
     constexpr int N = decltype(length)::value;
-    for_each_cell(
-        context, rulebook.input_rows(), width,
-        MeanOfWindows<T, N>{reverse, width, winners, static_cast<const Pack<T, N>*>(x), static_cast<Pack<T, N>*>(y)});
+    for_each_window<MeanOfWins<T, N>>(context, rulebook.reverse_table(context), width, winners,
+                                      static_cast<const Pack<T, N>*>(x), static_cast<Pack<T, N>*>(y));
   });
 }
 
 void max_unpool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, const int32_t* winners,
                          void* x_grad) {
   const Rulebook& rulebook = *pooling.rulebook;
-  const Entries reverse(context, rulebook.reverse_table(context));
-  with_type(pooling.dtype, [&](auto element) {
-    using T = decltype(element);
-    for_each_cell(
-        context, rulebook.output_rows(), pooling.channels,
-        ShareOfWinner<T>{reverse, pooling.channels, winners, static_cast<const T*>(y_grad), static_cast<T*>(x_grad)});
+  for_each_slab(context, rulebook.reverse_table(context), [&](const Table& slab, int64_t first) {
+    const Windows reverse(context, slab, first);
+    with_type(pooling.dtype, [&](auto element) {
+      using T = decltype(element);
+      for_each_cell(
+          context, rulebook.output_rows(), pooling.channels,
+          ShareOfWinner<T>{reverse, pooling.channels, winners, static_cast<const T*>(y_grad), static_cast<T*>(x_grad)});
+    });
   });
-}
-
-void average_unpool(const Context& context, const Pooling& pooling, const void* x, void* y) {
-  unpool(context, pooling, x, nullptr, y);
 }
 
 void max_unpool(const Context& context, const Pooling& pooling, const void* x, const void* pooled, void* y) {

@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "../implied.h"
 #include "context.h"
 #include "rulebook.h"
 
@@ -97,7 +98,7 @@ std::shared_ptr<const Rulebook> build_rulebook(const at::Tensor& indices, Grid g
 
 at::Tensor table_of(std::shared_ptr<const Rulebook> rulebook) {
   const TorchContext context(torch_device(rulebook->device()));
-  const Table& table = rulebook->table();
+  const Table& table = (rulebook->opposite() != nullptr ? *rulebook->opposite() : *rulebook).table();
   const int32_t* entries = table.entries(context);
   return carrying(context, entries, {table.taps(), table.pitch()}, CarriedRulebook{std::move(rulebook)});
 }
@@ -118,10 +119,13 @@ std::shared_ptr<const Rulebook> rulebook_of(const at::Tensor& table, const at::T
         " must be as the rulebook operator gave it: int32, contiguous and on ", table.device());
     return tensor.numel() == 0 ? Buffer<int32_t>() : Buffer<int32_t>::borrow(tensor.data_ptr<int32_t>());
   };
-  TORCH_CHECK_VALUE(std::min(input_rows, output_rows) >= 0 && std::max(input_rows, output_rows) <= kMaxRows &&
-                        table.dim() == 2 && table.size(0) >= 1 && table.size(0) <= kMaxTaps &&
-                        table.size(1) == Table::pitch_for(output_rows),
-                    "a table of ", table.sizes(), " cannot lead from ", input_rows, " rows to ", output_rows);
+  const bool is_in_range = std::min(input_rows, output_rows) >= 0 && std::max(input_rows, output_rows) <= kMaxRows &&
+                           table.dim() == 2 && table.size(0) >= 1 && table.size(0) <= kMaxTaps;
+  const int taps = is_in_range ? static_cast<int>(table.size(0)) : 0;
+  const bool is_reverse = is_in_range && detail::is_worth_implying(taps, output_rows, input_rows) &&
+                          table.size(1) == Table::pitch_for(input_rows);
+  TORCH_CHECK_VALUE(is_reverse || (is_in_range && table.size(1) == Table::pitch_for(output_rows)), "a table of ",
+                    table.sizes(), " cannot lead from ", input_rows, " rows to ", output_rows);
   const bool is_submanifold = !submanifold_kernel.empty() && submanifold_kernel[0] != 0;
   TORCH_CHECK_VALUE(
       !is_submanifold || (c10::multiply_integers(submanifold_kernel) == table.size(0) && input_rows == output_rows &&
@@ -132,13 +136,19 @@ std::shared_ptr<const Rulebook> rulebook_of(const at::Tensor& table, const at::T
     if (own.input_rows() == input_rows && own.output_rows() == output_rows) return carried->rulebook;
   }
 
+  const int device = TorchContext(table.device()).device();
   Rulebook::Submanifold submanifold;
+  if (is_reverse) {
+    return std::make_shared<Rulebook>(std::make_shared<const Rulebook>(device, borrow(table, "the table"), taps,
+                                                                       input_rows, output_rows, submanifold),
+                                      nullptr);
+  }
   if (is_submanifold) {
     submanifold = Rulebook::Submanifold(submanifold_kernel.vec());
     submanifold.first_row = borrow(first_row, "first_row");
   }
-  return std::make_shared<Rulebook>(TorchContext(table.device()).device(), borrow(table, "the table"),
-                                    static_cast<int>(table.size(0)), output_rows, input_rows, std::move(submanifold));
+  return std::make_shared<Rulebook>(device, borrow(table, "the table"), taps, output_rows, input_rows,
+                                    std::move(submanifold));
 }
 
 }  // namespace spconv::pytorch

@@ -20,8 +20,9 @@ std::shared_ptr<const Sites> sites_of(const at::Tensor& indices, Grid grid, bool
 std::shared_ptr<const Rulebook> build_rulebook(const at::Tensor& indices, Grid grid, bool is_snapshot,
                                                const Geometry& geometry);
 
-at::Tensor table_of(std::shared_ptr<const Rulebook> rulebook);  // int32 [taps, pitch], never to be edited
-at::Tensor first_row_of(const Rulebook& rulebook);              // empty without submanifold duplicates
+// int32 [taps, pitch], never to be edited. For a table that is implied, it is the reverse, whose pitch is smaller.
+at::Tensor table_of(std::shared_ptr<const Rulebook> rulebook);
+at::Tensor first_row_of(const Rulebook& rulebook);  // empty without submanifold duplicates
 
 // From what those two gave, and valid while they live. Unless the rulebook is submanifold, the kernel is
 // empty or {0}.

@@ -22,7 +22,8 @@ using Optional = const std::optional<Tensor>&;
 std::tuple<Tensor, Tensor, Tensor> rulebook_operator(const Tensor& indices, IntArrayRef shape, int64_t batch_size,
                                                      int64_t kind, IntArrayRef kernel, IntArrayRef stride,
                                                      IntArrayRef padding, IntArrayRef dilation,
-                                                     IntArrayRef output_padding, int64_t least_rows, bool is_snapshot) {
+                                                     IntArrayRef output_padding, int64_t least_rows, bool is_snapshot,
+                                                     int64_t /*serial*/) {
   TORCH_CHECK_VALUE(kind >= 0 && kind <= static_cast<int>(Kind::kTransposed), "there is no window of kind ", kind);
   const Geometry geometry{static_cast<Kind>(kind), kernel.vec(),   stride.vec(),
                           padding.vec(),           dilation.vec(), output_padding.vec()};
@@ -146,7 +147,7 @@ TORCH_LIBRARY(spconv, library) {
   library.set_python_module("spconv.pytorch._ops.operators");
   define(library,
          "rulebook(Tensor indices, SymInt[] shape, SymInt batch_size, int kind, int[] kernel, int[] stride, "
-         "int[] padding, int[] dilation, int[] output_padding, int least_rows, bool is_snapshot=False) "
+         "int[] padding, int[] dilation, int[] output_padding, int least_rows, bool is_snapshot=False, int serial=0) "
          "-> (Tensor table, Tensor out_indices, Tensor first_row)",
          rulebook_operator);
 

@@ -174,18 +174,23 @@ Tensor winners_of(const Tensor& pooled, const Tensor& table, int64_t input_rows,
   return winners;
 }
 
-// The contents of `winners` are trusted: they must come from find_winners. `backwards` leads to the pool's output rows.
-Tensor to_winners(const Tensor& values, const Tensor& winners, const Tensor& table, int64_t input_rows,
-                  int64_t output_rows, bool backwards) {
-  SPCONV_RECORD("max_unpool");
+// The contents of `winners` are trusted: they must come from find_winners. Without them it averages. `backwards` leads
+// to the pool's output rows.
+Tensor unpool(const Tensor& values, Optional winners, const Tensor& table, int64_t input_rows, int64_t output_rows,
+              bool backwards) {
+  SPCONV_RECORD("unpool");
   const auto rulebook = rulebook_of(table, {}, input_rows, output_rows, {});
   check_features(values, backwards ? input_rows : output_rows, rulebook->device());
   Call call(values);
   const Matrix x = call.matrix();
-  const int32_t* rows = call.numbers("winners", winners, {output_rows, x.channels});
+  const Pooling pooling{rulebook.get(), x.channels, x.dtype};
   Tensor y = call.rows(backwards ? output_rows : input_rows, values.scalar_type());
-  const auto pass = backwards ? detail::max_unpool_gradient : detail::unpool;
-  pass(call.context, {rulebook.get(), x.channels, x.dtype}, x.data, rows, y.data_ptr());
+  if (winners) {
+    const int32_t* rows = call.numbers("winners", *winners, {output_rows, x.channels});
+    (backwards ? detail::max_unpool_gradient : detail::unpool)(call.context, pooling, x.data, rows, y.data_ptr());
+  } else {
+    (backwards ? detail::average_unpool_gradient : detail::average_unpool)(call.context, pooling, x.data, y.data_ptr());
+  }
   return y;
 }
 
@@ -269,7 +274,7 @@ std::tuple<Tensor, Tensor> onto_operator(const Tensor& indices, IntArrayRef shap
                                          const Tensor& target_indices, IntArrayRef target_shape,
                                          int64_t target_batch_size, bool target_is_snapshot, bool is_output_shape,
                                          int64_t kind, IntArrayRef kernel, IntArrayRef stride, IntArrayRef padding,
-                                         IntArrayRef dilation, IntArrayRef output_padding) {
+                                         IntArrayRef dilation, IntArrayRef output_padding, int64_t /*serial*/) {
   SPCONV_RECORD("rulebook");
   TORCH_CHECK_VALUE(kind >= 0 && kind <= static_cast<int>(Kind::kTransposed), "there is no window of kind ", kind);
   const Geometry geometry{static_cast<Kind>(kind), kernel.vec(),   stride.vec(),
@@ -298,7 +303,7 @@ TORCH_LIBRARY_FRAGMENT(spconv, library) {
          max);
   const std::string pool = "Tensor table, SymInt input_rows, SymInt output_rows";
   define(library, "find_winners(Tensor pooled, " + pool + ") -> Tensor", winners_of);
-  define(library, "max_unpool(Tensor values, Tensor winners, " + pool + ", bool backwards) -> Tensor", to_winners);
+  define(library, "unpool(Tensor values, Tensor? winners, " + pool + ", bool backwards) -> Tensor", unpool);
   const std::string sites = "Tensor indices, SymInt[] shape, SymInt batch_size, bool is_snapshot";
   define(library, "find_samples(" + sites + ") -> (Tensor samples, Tensor members, Tensor order, Tensor starts)",
          samples_operator);
@@ -310,7 +315,7 @@ TORCH_LIBRARY_FRAGMENT(spconv, library) {
          "rulebook_onto(" + sites +
              ", Tensor target_indices, SymInt[] target_shape, SymInt target_batch_size, bool target_is_snapshot, "
              "bool is_output_shape, int kind, int[] kernel, int[] stride, int[] padding, int[] dilation, "
-             "int[] output_padding) -> (Tensor table, Tensor first_rows)",
+             "int[] output_padding, int serial) -> (Tensor table, Tensor first_rows)",
          onto_operator);
 }
 
@@ -325,7 +330,7 @@ void define_toolbox(py::module_& module) {
   module.def("segment_moments", &moments, without_gil);
   module.def("max_segments", &max, without_gil);
   module.def("find_winners", &winners_of, without_gil);
-  module.def("max_unpool", &to_winners, without_gil);
+  module.def("unpool", &unpool, without_gil);
   module.def(
       "table_of", [](const std::shared_ptr<Rulebook>& rulebook) { return table_of(rulebook); },
       py::arg("rulebook").none(false), without_gil);

@@ -67,6 +67,16 @@ def run_while_tracing(function: _Function) -> _Function:
     return function
 
 
+@run_while_tracing
+def serial_in_graph() -> int:
+    """For an operator whose results have sizes that depend on data. It rises with each such size.
+
+    The compiler merges calls with equal arguments, and then misses the sizes of the one that it dropped.
+    """
+    mode: Any = torch._guards.detect_fake_mode()
+    return len(mode.shape_env.var_to_range)
+
+
 def _traced_frame() -> Any:
     """For functions that the compiler runs while it traces: the frame that called them."""
     return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx

@@ -101,6 +101,27 @@ def test_network_compiles_whole(network, training, backend, device):
         check(30, 0)
 
 
+class Parallel(sp.SparseModule):
+    """Each pair of layers builds the same rulebook twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(sp.SparseConv3d(4, 4, 4, 2, 1) for _ in range(2))
+        self.ontos = nn.ModuleList(sp.SparseConvOnto3d(4, 4, 4, 2, 1) for _ in range(2))
+
+    def forward(self, x):
+        first, second = (conv(x) for conv in self.convs)
+        return first.replace_feature(
+            second.features + sum(onto(x, first).features for onto in self.ontos) + first.features
+        )
+
+
+@needs_tracing
+def test_layers_with_one_window_may_share_an_input():
+    model = Parallel().double()
+    assert_equals_eager(whole(model, "inductor"), model, copy.deepcopy(model), sparse(random_sites(), 4, torch.float64))
+
+
 EVERY_KIND = {kind: make for kind, make in LAYERS.items() if not kind.startswith("global")} | {
     "unpool": lambda c: sp.SparseSequential(
         sp.SparseMaxPool3d(2, indice_key=KEY, floor_at_zero=False),

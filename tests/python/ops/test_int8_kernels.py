@@ -23,6 +23,7 @@ LAYERS = {
     "inverse": Geometry.of("inverse", 2, 2),
     "transposed": Geometry.of("transposed", (1, 2, 2), (1, 2, 2)),
 }
+IMPLIED = {"implied": Geometry.of("transposed", 8, 8)}
 
 
 def fp32(value):
@@ -45,7 +46,7 @@ def integers(*shape):
 def reference_of(layer, rows=300):
     side = math.ceil(rows ** (1 / 3)) + 1
     sites = random_sites(rows, (side, side, side), duplicates=5)
-    return sites, Pairs(LAYERS[layer], sites)
+    return sites, Pairs((LAYERS | IMPLIED)[layer], sites)
 
 
 @contextlib.contextmanager
@@ -116,6 +117,11 @@ def test_layers(device, layer, channels):
 def test_epilogues(device, dtype, width):
     for residual, output, relu in itertools.product([None, "int8", "float"], ["int8", "float"], [False, True]):
         Case("inverse", (32, width), residual, output, relu, dtype).check(device)
+
+
+@pytest.mark.parametrize(("residual", "output"), [("int8", "float"), ("float", "int8")])
+def test_the_slabs_of_an_implied_table_meet_their_own_rows(device, residual, output):
+    Case("implied", (16, 16), residual, output, rows=70).check(device)
 
 
 @pytest.mark.cuda

@@ -32,18 +32,20 @@ def _rulebook(
     output_padding: list[int],
     least_rows: int,
     is_snapshot: bool = False,
+    serial: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     traced_norm.step_in()
     context = torch.library.get_ctx()
     rows: Any = indices.shape[0]
     first_rows: Any = 0
-    if not (isinstance(rows, int) and rows == 0):  # torch.compile gives an empty input a graph of its own
+    has_rows = not (isinstance(rows, int) and rows == 0)  # torch.compile gives an empty input a graph of its own
+    if has_rows:
         if kind == SUBMANIFOLD:
             first_rows = context.new_dynamic_size()
         else:
             rows = context.new_dynamic_size(min=least_rows)
     return (
-        fake_table(indices, kernel, rows),
+        fake_table(indices, kernel, rows, has_rows and kind != SUBMANIFOLD),
         indices.new_empty((0 if is_snapshot and kind == SUBMANIFOLD else rows, 1 + len(shape)), dtype=torch.int32),
         indices.new_empty((first_rows,), dtype=torch.int32),
     )

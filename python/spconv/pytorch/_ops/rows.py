@@ -19,6 +19,7 @@ from spconv.pytorch._ops.backend import is_traced
 _ops = torch.ops.spconv
 
 _ROW_ALIGNMENT = 256  # Table::kRowAlignment
+_LEAST_IMPLIED_TAPS = 32  # kLeastImpliedTaps
 
 
 def wide_dtype(values: Tensor) -> torch.dtype:
@@ -60,11 +61,11 @@ def scale_rows(values: Tensor, ids: Tensor, centres: Tensor, scales: Tensor, shi
     return kernels.scale_rows(values, ids, centres, scales, shifts)  # type: ignore[no-any-return]
 
 
-def max_unpool(values: Tensor, pooled: Tensor, table: Tensor) -> Tensor:
-    """Like `pooled`: each row's mean over the windows that it won. `table` is the pool's, as operators take it."""
-    pool = table, pooled.shape[0], values.shape[0]
-    winners = _kernels().find_winners(pooled.detach(), *pool)
-    return _kernels(values).max_unpool(values, winners, *pool, False)  # type: ignore[no-any-return]
+def unpool(values: Tensor, pooled: Tensor | None, table: Tensor, rows: int) -> Tensor:
+    """Each row's mean over the windows that hold it or, with `pooled`, that it won. `table` is as operators take it."""
+    pool = table, rows, values.shape[0]
+    winners = None if pooled is None else _kernels().find_winners(pooled.detach(), *pool)
+    return _kernels(values).unpool(values, winners, *pool, False)  # type: ignore[no-any-return]
 
 
 class Segments(NamedTuple):
@@ -197,7 +198,7 @@ def _save_for_unpool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _unpool_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return _ops.max_unpool(gradient, *ctx.saved_tensors, *ctx.rows, not ctx.backwards), None, None, None, None, None
+    return _ops.unpool(gradient, *ctx.saved_tensors, *ctx.rows, not ctx.backwards), None, None, None, None, None
 
 
 # Fake kernels
@@ -224,17 +225,21 @@ def _max(values: Tensor, order: Tensor, starts: Tensor, with_chosen: bool) -> tu
     return _rows_like(values, count), _rows_like(values, count if with_chosen else 0, torch.int64)
 
 
-def _unpool(values: Tensor, winners: Tensor, table: Tensor, rows: int, windows: int, backwards: bool) -> Tensor:
+def _unpool(values: Tensor, winners: Tensor | None, table: Tensor, rows: int, windows: int, backwards: bool) -> Tensor:
     return _rows_like(values, windows if backwards else rows)
 
 
-def fake_table(like: Tensor, kernel: list[int], rows: Any) -> Tensor:
-    return _numbers(like, math.prod(kernel), (rows + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT)
+def fake_table(like: Tensor, kernel: list[int], rows: Any, may_be_implied: bool) -> Tensor:
+    """An implied table travels as its reverse, so its pitch depends on data."""
+    taps = math.prod(kernel)
+    if may_be_implied and taps >= _LEAST_IMPLIED_TAPS:
+        return _numbers(like, taps, torch.library.get_ctx().new_dynamic_size())
+    return _numbers(like, taps, (rows + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT)
 
 
 def _rulebook_onto(*arguments: Any) -> tuple[Tensor, Tensor]:
-    targets, kernel = arguments[4], arguments[-5]
-    return fake_table(targets, kernel, targets.shape[0]), _numbers(targets, targets.shape[0])
+    targets, kernel = arguments[4], arguments[10]
+    return fake_table(targets, kernel, targets.shape[0], True), _numbers(targets, targets.shape[0])
 
 
 def _find_samples(indices: Tensor, shape: list[int], batch_size: int, is_snapshot: bool) -> tuple[Tensor, ...]:
@@ -264,7 +269,7 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], Any, Any]] = {
     "sum_segments": (lambda values, *rest: _rows_like(values, rest[2].shape[0] - 1), _save_for_sum, _sum_backward),
     "segment_moments": (_moments, _save_for_moments, _moments_backward),
     "max_segments": (_max, _save_for_max, _max_backward),
-    "max_unpool": (_unpool, _save_for_unpool, _unpool_backward),
+    "unpool": (_unpool, _save_for_unpool, _unpool_backward),
     "find_winners": (lambda pooled, _, __, windows: _rows_like(pooled, windows, torch.int32), None, None),
     "rulebook_onto": (_rulebook_onto, None, None),
     "sort_into_segments": (_sort, None, None),

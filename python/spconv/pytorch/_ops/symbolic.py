@@ -23,6 +23,7 @@ from spconv.pytorch._torch_compat import (
     check,
     is_tracing_add_in_place,
     refuse_assignments_to_data,
+    serial_in_graph,
     share_traced_attributes,
     sizes_may_depend_on_data,
     value_from_held_arrays,
@@ -128,8 +129,8 @@ class TracedSites:
     def route(self, window: Window, least_rows: int = 0) -> Route:
         found = [known for known in self.known if known[0] == window]
         if not found:
-            grid = self.shape, self.batch_size
-            table, tensor, first_row = ops.rulebook(self.tensor, *grid, *window, least_rows, self.is_snapshot)
+            sites = self.tensor, self.shape, self.batch_size
+            table, tensor, first_row = ops.rulebook(*sites, *window, least_rows, self.is_snapshot, serial_in_graph())
             output = None
             if not window.is_submanifold:
                 output = TracedSites(tensor, window.output_shape(self.shape), self.batch_size, True)

@@ -21,6 +21,7 @@ from spconv.pytorch._sparse.checks import check_indices
 from spconv.pytorch._sparse.sites import Route, SiteSet, TracedRulebook
 from spconv.pytorch._sparse.window import Size, Window
 from spconv.pytorch._toolbox.lookup import traced_arguments
+from spconv.pytorch._torch_compat import serial_in_graph
 from spconv.pytorch.conv import SparseConvolution
 from spconv.pytorch.core import SparseConvTensor
 
@@ -130,8 +131,8 @@ class _SparseConvOnto(SparseConvolution):
         out._coordinates, targets = backend.snapshot(out)
         rulebook: Any
         if sites.is_traced:
-            both = *traced_arguments(sites), *traced_arguments(targets)
-            table, first_rows = torch.ops.spconv.rulebook_onto(*both, isinstance(target, Tensor), *window)
+            both = *traced_arguments(sites), *traced_arguments(targets), isinstance(target, Tensor)
+            table, first_rows = torch.ops.spconv.rulebook_onto(*both, *window, serial_in_graph())
             rulebook = TracedRulebook(table, table.new_empty(0))
         else:
             rulebook, first_rows = _rulebook(backend, sites, targets, window), None

@@ -13,7 +13,7 @@ from spconv._native import _C
 from spconv.pytorch._layers.windowed import WindowedLayer
 from spconv.pytorch._ops.backend import Backend, current
 from spconv.pytorch._ops.operations import Operation
-from spconv.pytorch._ops.rows import blend_rows, max_unpool, wide_dtype
+from spconv.pytorch._ops.rows import unpool
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Size
 from spconv.pytorch.core import SparseConvTensor, _check_features
@@ -31,22 +31,18 @@ class _Unpooling(Operation):
     def target(self) -> SiteSet:
         return self.route.input
 
+    def _unpool(self, pooled: Tensor | None) -> Tensor:
+        route: Any = self.route
+        table = route.rulebook.table if route.input.is_traced else _C.table_of(route.rulebook)
+        return unpool(self.features, pooled, table, route.input.rows)
+
 
 @dataclass(slots=True)
 class AverageUnpool(_Unpooling):
     def eager(self) -> Tensor:
-        return self._mean_over(self.route.rulebook.reverse_table())
+        return self._unpool(None)
 
-    def symbolic(self) -> Tensor:
-        route: Any = self.route
-        table, rows = route.rulebook.table, route.input.rows
-        windows = torch.arange(table.shape[1], dtype=table.dtype, device=table.device).expand(table.shape)
-        with_spare = table.new_full((table.shape[0], rows + 1), -1)
-        return self._mean_over(with_spare.scatter(1, table.where(table >= 0, rows).long(), windows).narrow(1, 0, rows))
-
-    def _mean_over(self, reverse_table: Tensor) -> Tensor:
-        windows = (reverse_table >= 0).sum(0).clamp(min=1).to(wide_dtype(self.features))
-        return blend_rows(self.features, reverse_table, (1 / windows).expand(reverse_table.shape))
+    symbolic = eager
 
 
 @dataclass(slots=True)
@@ -57,11 +53,9 @@ class MaxUnpool(_Unpooling):
         return [self.pooled]
 
     def eager(self) -> Tensor:
-        return max_unpool(self.features, self.pooled, _C.table_of(self.route.rulebook))
+        return self._unpool(self.pooled)
 
-    def symbolic(self) -> Tensor:
-        route: Any = self.route
-        return max_unpool(self.features, self.pooled, route.rulebook.table)
+    symbolic = eager
 
 
 class _Unpool(WindowedLayer):
