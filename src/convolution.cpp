@@ -79,7 +79,8 @@ void run(const Context& context, const Convolution& conv, bool reversed, const v
   const Product product{table, x, weight, y, epilogue};
   if (reversed && rulebook.submanifold().first_row) return multiply_with_site_sums(context, conv, product);
   const int size = size_of(conv.dtype);
-  for_each_slab(context, product, size, size, [&](const Product& slab) { multiply(context, conv, slab); });
+  for_each_slab(context, conv, product, size, size,
+                [&](const Convolution& part, const Product& slab) { multiply(context, part, slab); });
 }
 }  // namespace
 

@@ -35,16 +35,24 @@ struct Product {
   const Epilogue& epilogue;
 };
 
-// Calls visit(the product of a slab's rows). The sizes are those of a value of y and of the residual.
+// Calls visit(conv, product) for each slab of rows. The sizes are those of a value of y and of the residual.
 template <class Visit>
-void for_each_slab(const Context& context, const Product& whole, int y_size, int residual_size, const Visit& visit) {
+void for_each_slab(const Context& context, const Convolution& conv, const Product& whole, int y_size, int residual_size,
+                   const Visit& visit) {
+  if (whole.table.implied_by() == nullptr) return visit(conv, whole);
   for_each_slab(context, whole.table, [&](const Table& slab, int64_t first) {
+    Convolution part = conv;
+    // Sorts run on the sites' stream, which could outlast the slab, and whose memory is not reused.
+    if (&context.for_sites() != &context) part.row_order = RowOrder::kNatural;
+    // Rows few enough to be split all lie in the first slab. A later one may look as empty, and must keep the bits.
+    if (first > 0) part.tiling.splits = 1;
+
     const int64_t before = first * whole.weight.out_channels;
     Epilogue epilogue = whole.epilogue;
     if (epilogue.residual != nullptr) {
       epilogue.residual = static_cast<const std::byte*>(epilogue.residual) + before * residual_size;
     }
-    visit(Product{slab, whole.x, whole.weight, static_cast<std::byte*>(whole.y) + before * y_size, epilogue});
+    visit(part, Product{slab, whole.x, whole.weight, static_cast<std::byte*>(whole.y) + before * y_size, epilogue});
   });
 }
 

@@ -24,6 +24,9 @@ inline bool is_worth_implying(int taps, int64_t rows, int64_t source_rows) {
 // The entries of `rows` rows from `first` on, as those of a table of their own.
 Buffer<int32_t> implied_entries(const Context& context, const Table& table, int64_t first, int64_t rows);
 
+// Those rows as a table. If the whole has a count, the slab has its share of it.
+Table slab_of(const Context& context, const Table& table, int64_t first, int64_t rows);
+
 // Calls visit(slab, its first row). A table that is stored is its own only slab.
 template <class Visit>
 void for_each_slab(const Context& context, const Table& table, const Visit& visit) {
@@ -36,7 +39,7 @@ void for_each_slab(const Context& context, const Table& table, const Visit& visi
     const int64_t first = start_of(slab);
     const int64_t rows = start_of(slab + 1) - first;
     if (rows == 0) continue;
-    visit(Table(implied_entries(context, table, first, rows), table.taps(), rows, table.source_rows()), first);
+    visit(slab_of(context, table, first, rows), first);
   }
 }
 

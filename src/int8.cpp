@@ -59,12 +59,13 @@ void convolve_int8(const Context& context, const Convolution& conv, const int8_t
                         y, parts};
   const int y_size = epilogue.output_scale ? 1 : size_of(conv.dtype);
   const int residual_size = epilogue.residual_scale ? 1 : size_of(conv.dtype);
-  for_each_slab(context, product, y_size, residual_size, [&](const Product& slab) {
-    if constexpr (cuda::kBuilt) {
-      if (context.is_cuda()) return cuda::multiply_int8(context, conv, slab, scales);
-    }
-    cpu::multiply_int8(context, slab, scales);
-  });
+  for_each_slab(context, conv, product, y_size, residual_size,
+                [&]([[maybe_unused]] const Convolution& part, const Product& slab) {
+                  if constexpr (cuda::kBuilt) {
+                    if (context.is_cuda()) return cuda::multiply_int8(context, part, slab, scales);
+                  }
+                  cpu::multiply_int8(context, slab, scales);
+                });
 }
 
 }  // namespace spconv

@@ -51,12 +51,13 @@ class Table {
         entries_(std::move(entries)) {}
 
   // The reverse of a table that outlives it. Where each source feeds hundreds of rows, it would be nearly all holes, so
-  // it stores no entries unless they are asked for, and layers make a few rows at a time. It has no count.
-  explicit Table(const Table* reverse)
+  // it stores no entries unless they are asked for, and layers make a few rows at a time.
+  explicit Table(const Table* reverse, Buffer<int32_t> count = {})
       : taps_(reverse->taps_),
         rows_(reverse->source_rows_),
         source_rows_(reverse->rows_),
         symmetric_(false),
+        count_(std::move(count)),
         implied_by_(reverse) {}
 
   const Table* implied_by() const { return implied_by_; }
@@ -152,7 +153,7 @@ class Rulebook {
   // With the inputs and outputs of `opposite` swapped, and a table that is implied by its table.
   Rulebook(std::shared_ptr<const Rulebook> opposite, std::shared_ptr<const Sites> output)
       : device_(opposite->device_),
-        table_(&opposite->table_),
+        table_(&opposite->table_, output ? output->count() : Buffer<int32_t>()),
         output_(std::move(output)),
         opposite_(std::move(opposite)) {}
 

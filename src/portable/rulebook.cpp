@@ -159,6 +159,17 @@ struct ReverseSlab {
   }
 };
 
+struct CountSlab {
+  Rows whole;
+  int64_t first, rows;
+  int32_t* count;
+
+  SPCONV_HD void operator()(int64_t /*only*/) const {
+    const int64_t left = whole.in_use() - first;
+    *count = static_cast<int32_t>(left < 0 ? 0 : left < rows ? left : rows);
+  }
+};
+
 struct Reverse {
   const int32_t* entries;
   int64_t rows, pitch;
@@ -221,6 +232,16 @@ Buffer<int32_t> detail::implied_entries(const Context& context, const Table& tab
   return entries;
 }
 
+Table detail::slab_of(const Context& context, const Table& table, int64_t first, int64_t rows) {
+  Buffer<int32_t> count;
+  if (table.count()) {
+    count = {context, 1};
+    for_each(context, 1, CountSlab{{table.rows(), table.count().on(context)}, first, rows, count.on(context)});
+  }
+  return {
+      implied_entries(context, table, first, rows), table.taps(), rows, table.source_rows(), false, std::move(count)};
+}
+
 std::shared_ptr<Rulebook> Rulebook::build(const Context& context, std::shared_ptr<const Sites> input,
                                           const Geometry& geometry, const Capacity* capacity) {
   require(input != nullptr, "a rulebook needs input sites");
@@ -243,7 +264,7 @@ const Table& Rulebook::reverse_table(const Context& caller) const {
   const Context& context = caller.for_sites();
   const std::lock_guard lock(mutex_);
   if (!reverse_ && is_worth_implying(taps(), input_rows(), output_rows())) {
-    reverse_ = std::make_unique<Table>(&table_);
+    reverse_ = std::make_unique<Table>(&table_, input_count_);
   }
   if (reverse_) return *reverse_;
   require(submanifold_.centre < 0 || !table_.count(),

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import spconv.pytorch as sp
 from cases import KEY, assert_same_bits, check_conv, outcome, random_sites, sparse
 from reference import Geometry, Pairs
+from spconv._native import _C
 
 needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="layers enter graphs from PyTorch 2.11")
 
@@ -140,6 +141,30 @@ def test_a_capture_has_the_bits_of_eager_mode(channels, dtype, device):
     for rows, duplicates in (36_000, 20), (40, 0), (0, 0):
         x = sparse(fine_sites(rows, duplicates, device), channels, dtype)
         assert_same_bits(captured(x).features, model(x).features)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("channels", "dtype"), [(32, torch.float32), (128, torch.float16)], ids=str)
+@pytest.mark.parametrize("order", ["auto", "sorted"])
+def test_captured_slabs_split_their_sums_as_eager_mode_does(channels, dtype, order):
+    """Two voxels give so few rows that sums are split. 34 leave as few in the second slab, where they must not be."""
+    layer = sp.SparseSequential(sp.SparseConvTranspose3d(channels, channels, 8, 8))
+    layer.to("cuda", dtype).eval().requires_grad_(False)
+    inputs = [sparse(random_sites(rows, device="cuda"), channels, dtype) for rows in (100, 34, 2)]
+    _C.override_choice("auto", order)
+    try:
+        captured = sp.capture(layer, inputs[0], max_voxels=100, capacities={"0": 100 * 512})
+    finally:
+        _C.override_choice("auto", "auto")
+    for x in inputs:
+        assert_same_bits(captured(x).features, layer(x).features)
+
+
+@pytest.mark.cuda
+def test_a_capture_refuses_gather_and_scatter_on_slabs():
+    layer = sp.SparseSequential(sp.SparseConvTranspose3d(2, 2, 8, 8, algo=sp.ConvAlgo.GatherScatter)).cuda().eval()
+    with pytest.raises(ValueError, match="GatherScatter"):
+        sp.capture(layer, sparse(random_sites(70, device="cuda"), 2), max_voxels=100)
 
 
 def test_a_capture_names_the_layer_whose_implied_rows_do_not_fit(device):
