@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 
+import pytest
 import torch
 
 import spconv.pytorch as sp
@@ -14,6 +15,8 @@ KINDS = ["subm", "regular", "transposed", "inverse"]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 KEY = "down"
 WGMMA_TILES = [(128, n) for n in (32, 64, 96, 128, 192, 256)] + [(256, n) for n in (64, 96, 128)]
+
+needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
 
 
 def random_sites(rows=150, shape=(6, 7, 8), batch_size=2, duplicates=0, device="cpu", seed=0):

@@ -13,13 +13,22 @@ from torch import nn
 
 import spconv
 import spconv.pytorch as sp
-from cases import KEY, LAYERS, assert_on_sites, assert_same, assert_same_bits, listed, outcome, random_sites, sparse
+from cases import (
+    KEY,
+    LAYERS,
+    assert_on_sites,
+    assert_same,
+    assert_same_bits,
+    listed,
+    needs_tracing,
+    outcome,
+    random_sites,
+    sparse,
+)
 from reference import Sites
 from spconv.pytorch.spatial import RemoveDuplicate
 
 pytestmark = pytest.mark.slow
-
-needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import spconv.pytorch as sp
-from cases import KEY, assert_same_bits, check_conv, outcome, random_sites, sparse
+from cases import KEY, assert_same_bits, check_conv, needs_tracing, outcome, random_sites, sparse, taking
 from reference import Geometry, Pairs
-from spconv._native import _C
-
-needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="layers enter graphs from PyTorch 2.11")
 
 
 def fine_sites(rows=34_000, duplicates=0, device="cpu"):
@@ -151,11 +148,8 @@ def test_captured_slabs_split_their_sums_as_eager_mode_does(channels, dtype, ord
     layer = sp.SparseSequential(sp.SparseConvTranspose3d(channels, channels, 8, 8))
     layer.to("cuda", dtype).eval().requires_grad_(False)
     inputs = [sparse(random_sites(rows, device="cuda"), channels, dtype) for rows in (100, 34, 2)]
-    _C.override_choice("auto", order)
-    try:
+    with taking(layer[0], (layer[0].algo, "auto", order)):
         captured = sp.capture(layer, inputs[0], max_voxels=100, capacities={"0": 100 * 512})
-    finally:
-        _C.override_choice("auto", "auto")
     for x in inputs:
         assert_same_bits(captured(x).features, layer(x).features)
 

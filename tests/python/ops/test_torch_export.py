@@ -14,11 +14,10 @@ from torch.utils import _pytree as pytree
 
 import spconv
 import spconv.pytorch as sp
-from cases import KEY, LAYERS, assert_same, assert_same_bits, listed, random_sites, sparse, values
+from cases import KEY, LAYERS, assert_same, assert_same_bits, listed, needs_tracing, random_sites, sparse, values
 from spconv.pytorch.spatial import RemoveDuplicate
 
 pytestmark = pytest.mark.slow
-needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
 both_modes = pytest.mark.parametrize("strict", [False, True], ids=["default", "strict"])
 SHAPE = [7, 7, 8]
 

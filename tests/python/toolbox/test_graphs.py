@@ -7,12 +7,10 @@ import torch
 from torch import nn
 
 import spconv.pytorch as sp
-from cases import KEY, assert_same_bits, outcome, random_sites, sparse
+from cases import KEY, assert_same_bits, needs_tracing, outcome, random_sites, sparse
 from spconv.pytorch import utils
 
 pytestmark = pytest.mark.slow
-
-needs_tracing = pytest.mark.skipif(torch.__version__ < (2, 11), reason="layers enter graphs from PyTorch 2.11")
 
 
 class Everything(nn.Module):
