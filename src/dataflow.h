@@ -44,7 +44,8 @@ void for_each_slab(const Context& context, const Convolution& conv, const Produc
     Convolution part = conv;
     // Sorts run on the sites' stream, which could outlast the slab, and whose memory is not reused.
     if (&context.for_sites() != &context) part.row_order = RowOrder::kNatural;
-    // Rows few enough to be split all lie in the first slab. A later one may look as empty, and must keep the bits.
+    // Rows few enough to be split all lie in the first slab: see Planner::splitting_of. A later slab may look as
+    // empty, and must keep the bits.
     if (first > 0) part.tiling.splits = 1;
 
     const int64_t before = first * whole.weight.out_channels;

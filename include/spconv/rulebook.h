@@ -150,14 +150,13 @@ class Rulebook {
   Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output_rows, int64_t input_rows,
            Submanifold submanifold, std::shared_ptr<const Sites> output = nullptr, Buffer<int32_t> input_count = {});
 
-  // With the inputs and outputs of `opposite` swapped, and a table that is implied by its table.
-  Rulebook(std::shared_ptr<const Rulebook> opposite, std::shared_ptr<const Sites> output)
-      : device_(opposite->device_),
-        table_(&opposite->table_, output ? output->count() : Buffer<int32_t>()),
-        output_(std::move(output)),
-        opposite_(std::move(opposite)) {}
+  // Around the entries of the reverse table, which imply the table. Not submanifold.
+  static std::shared_ptr<Rulebook> from_reverse(int device, Buffer<int32_t> entries, int taps, int64_t output_rows,
+                                                int64_t input_rows, std::shared_ptr<const Sites> output = nullptr,
+                                                std::shared_ptr<const Sites> input = nullptr);
 
-  const Rulebook* opposite() const { return opposite_.get(); }  // null unless it was made so
+  // The rulebook with inputs and outputs swapped. Null unless this one was made from its reverse table.
+  const Rulebook* opposite() const { return opposite_.get(); }
   int device() const { return device_; }
   int taps() const { return table_.taps(); }
   int64_t input_rows() const { return table_.source_rows(); }
@@ -176,6 +175,12 @@ class Rulebook {
   const Table& reverse_table(const Context& caller) const;
 
  private:
+  Rulebook(std::shared_ptr<const Rulebook> opposite, std::shared_ptr<const Sites> output)
+      : device_(opposite->device_),
+        table_(&opposite->table_, output ? output->count() : Buffer<int32_t>()),
+        output_(std::move(output)),
+        opposite_(std::move(opposite)) {}
+
   int device_;
   Table table_;
   Submanifold submanifold_;

@@ -185,10 +185,9 @@ std::shared_ptr<Rulebook> rulebook_onto(const Context& caller, const Sites& inpu
 
   const int64_t rows = output->rows();
   if (is_worth_implying(taps, rows, input.rows())) {
-    auto opposite = std::make_shared<const Rulebook>(
-        context.device(), entries_onto(context, *output, input, opposites_of(stencils), taps), taps, input.rows(), rows,
-        Rulebook::Submanifold{}, std::make_shared<const Sites>(input));
-    return std::make_shared<Rulebook>(std::move(opposite), std::move(output));
+    Buffer<int32_t> reverse = entries_onto(context, *output, input, opposites_of(stencils), taps);
+    return Rulebook::from_reverse(context.device(), std::move(reverse), taps, rows, input.rows(), std::move(output),
+                                  std::make_shared<const Sites>(input));
   }
   Buffer<int32_t> entries = entries_onto(context, input, *output, stencils, taps);
   return std::make_shared<Rulebook>(context.device(), std::move(entries), taps, rows, input.rows(),

@@ -87,10 +87,10 @@ struct Sum {
 
 struct CountSources {
   Windows windows;
-  int width;
   int32_t* counts;
 
-  SPCONV_HD void operator()(int64_t row, int /*column*/) const {
+  SPCONV_HD void operator()(int64_t slab_row) const {
+    const int64_t row = windows.first_row + slab_row;
     int32_t count = 0;
     windows.visit(row, [&](int64_t /*source*/) { ++count; });
     counts[row] = count;
@@ -115,12 +115,10 @@ template <template <class, int> class Body, class... Fields>
 void gather(const Context& context, const Pooling& pooling, const Table& table, Fields... fields) {
   with_type(pooling.dtype, [&](auto element) {
     using T = decltype(element);
-    constexpr int kPack = 16 / sizeof(T);
-    if (pooling.channels % kPack == 0) {
-      for_each_window<Body<T, kPack>>(context, table, pooling.channels / kPack, fields...);
-    } else {
-      for_each_window<Body<T, 1>>(context, table, pooling.channels, fields...);
-    }
+    with_pack<T>(pooling.channels, [&](auto length) {
+      constexpr int N = decltype(length)::value;
+      for_each_window<Body<T, N>>(context, table, pooling.channels / N, fields...);
+    });
   });
 }
 
@@ -128,7 +126,9 @@ void gather(const Context& context, const Pooling& pooling, const Table& table, 
 void mean_gradient(const Context& context, const Pooling& pooling, const Table& table, const Table& reverse,
                    const void* y_grad, void* x_grad) {
   const Buffer<int32_t> counts(context, table.rows());
-  for_each_window<CountSources>(context, table, 1, counts.on(context));
+  for_each_slab(context, table, [&](const Table& slab, int64_t first) {
+    for_each(context, slab.rows(), CountSources{Windows(context, slab, first), counts.on(context)});
+  });
   gather<Sum>(context, pooling, reverse, false, counts.on(context), In{y_grad}, Out{x_grad});
 }
 

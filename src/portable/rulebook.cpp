@@ -259,6 +259,14 @@ Rulebook::Rulebook(int device, Buffer<int32_t> entries, int taps, int64_t output
       output_(std::move(output)),
       input_count_(std::move(input_count)) {}
 
+std::shared_ptr<Rulebook> Rulebook::from_reverse(int device, Buffer<int32_t> entries, int taps, int64_t output_rows,
+                                                 int64_t input_rows, std::shared_ptr<const Sites> output,
+                                                 std::shared_ptr<const Sites> input) {
+  auto opposite = std::make_shared<const Rulebook>(device, std::move(entries), taps, /*output_rows=*/input_rows,
+                                                   /*input_rows=*/output_rows, Submanifold{}, std::move(input));
+  return std::shared_ptr<Rulebook>(new Rulebook(std::move(opposite), std::move(output)));
+}
+
 const Table& Rulebook::reverse_table(const Context& caller) const {
   if (opposite_) return opposite_->table();
   const Context& context = caller.for_sites();
@@ -309,9 +317,8 @@ std::shared_ptr<Rulebook> RulebookBuilder::finish(const Context& caller) const {
     for_each(context, input_->rows(),
              ListOutputs{keys, input_->index(context), output->index(context), Table::pitch_for(input_->rows()),
                          entries.on(context), output->coordinates_.on(context)});
-    auto opposite = std::make_shared<const Rulebook>(context.device(), std::move(entries), taps, input_->rows(), rows,
-                                                     Rulebook::Submanifold{}, input_);
-    return std::make_shared<Rulebook>(std::move(opposite), std::move(output));
+    return Rulebook::from_reverse(context.device(), std::move(entries), taps, rows, input_->rows(), std::move(output),
+                                  input_);
   }
   Buffer<int32_t> entries = empty_entries(context, taps, rows);
   for_each(context, input_->rows(),

@@ -92,7 +92,7 @@ void find_winners(const Context& context, const Pooling& pooling, const void* po
   });
 }
 
-void unpool(const Context& context, const Pooling& pooling, const void* x, const int32_t* winners, void* y) {
+void unpool_to_winners(const Context& context, const Pooling& pooling, const void* x, const int32_t* winners, void* y) {
   const Rulebook& rulebook = *pooling.rulebook;
   const Matrix matrix{x, pooling.dtype, rulebook.output_rows(), pooling.channels};
   with_packs_of(matrix, [&](auto element, auto length, int width) {
@@ -120,7 +120,7 @@ void max_unpool_gradient(const Context& context, const Pooling& pooling, const v
 void max_unpool(const Context& context, const Pooling& pooling, const void* x, const void* pooled, void* y) {
   const Buffer<int32_t> winners(context, pooling.rulebook->output_rows() * pooling.channels);
   find_winners(context, pooling, pooled, winners.on(context));
-  unpool(context, pooling, x, winners.on(context), y);
+  unpool_to_winners(context, pooling, x, winners.on(context), y);
 }
 
 }  // namespace spconv::detail

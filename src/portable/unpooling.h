@@ -16,9 +16,9 @@ void max_unpool(const Context& context, const Pooling& pooling, const void* x, c
 
 // Its two halves. `winners` is like x, and holds a row or -1.
 void find_winners(const Context& context, const Pooling& pooling, const void* pooled, int32_t* winners);
-void unpool(const Context& context, const Pooling& pooling, const void* x, const int32_t* winners, void* y);
+void unpool_to_winners(const Context& context, const Pooling& pooling, const void* x, const int32_t* winners, void* y);
 
-// The adjoint of `unpool`. Not for a rulebook with a capacity.
+// The adjoint of `unpool_to_winners`. Not for a rulebook with a capacity.
 void max_unpool_gradient(const Context& context, const Pooling& pooling, const void* y_grad, const int32_t* winners,
                          void* x_grad);
 

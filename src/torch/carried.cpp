@@ -137,12 +137,8 @@ std::shared_ptr<const Rulebook> rulebook_of(const at::Tensor& table, const at::T
   }
 
   const int device = TorchContext(table.device()).device();
+  if (is_reverse) return Rulebook::from_reverse(device, borrow(table, "the table"), taps, output_rows, input_rows);
   Rulebook::Submanifold submanifold;
-  if (is_reverse) {
-    return std::make_shared<Rulebook>(std::make_shared<const Rulebook>(device, borrow(table, "the table"), taps,
-                                                                       input_rows, output_rows, submanifold),
-                                      nullptr);
-  }
   if (is_submanifold) {
     submanifold = Rulebook::Submanifold(submanifold_kernel.vec());
     submanifold.first_row = borrow(first_row, "first_row");

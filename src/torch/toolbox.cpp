@@ -187,7 +187,8 @@ Tensor unpool(const Tensor& values, Optional winners, const Tensor& table, int64
   Tensor y = call.rows(backwards ? output_rows : input_rows, values.scalar_type());
   if (winners) {
     const int32_t* rows = call.numbers("winners", *winners, {output_rows, x.channels});
-    (backwards ? detail::max_unpool_gradient : detail::unpool)(call.context, pooling, x.data, rows, y.data_ptr());
+    (backwards ? detail::max_unpool_gradient : detail::unpool_to_winners)(call.context, pooling, x.data, rows,
+                                                                          y.data_ptr());
   } else {
     (backwards ? detail::average_unpool_gradient : detail::average_unpool)(call.context, pooling, x.data, y.data_ptr());
   }
