@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spconv.pytorch._layers.windowed import Plan
-from spconv.pytorch._ops.operations import Convolve
+from spconv.pytorch._ops.operations import Convolve, Epilogue
 
 _Sparse = TypeVar("_Sparse")
 
@@ -182,8 +182,16 @@ def conv(operation: Convolve) -> Tensor:
 def conv_norm(operation: Convolve) -> Tensor:
     """With its epilogue; in one kernel when no batch statistics and no gradient are needed."""
 
-def conv_by_key(plan: Plan | None, parameters: object, x: _Sparse, allow_tf32: bool) -> _Sparse | None:
-    """A layer's whole result, if its plan has a shortcut and its key names a rulebook on the very sites of x."""
+def conv_shortcut(
+    layer: object,
+    plan: Plan,
+    parameters: object,
+    backend: object,
+    x: _Sparse,
+    epilogue: Epilogue | None,
+    allow_tf32: bool,
+) -> _Sparse | None:
+    """The whole result of a layer whose plan has a shortcut, or None if the call is unusual. It may call `_build`."""
 
 def conv_on(
     features: Tensor,

@@ -70,12 +70,10 @@ PyObject* run_convolution(py::handle operation) {
                           SPCONV_FIELD(operation, bias), kHasEpilogue ? SPCONV_FIELD(operation, epilogue) : py::none());
 }
 
-// The route under the plan's key, if it starts on the sites of x; or else null. This only accepts: all else is left to
-// `_plan_for` and `_route`, which know the rules and word the errors.
-py::object stored_route(py::handle plan, py::handle x, py::handle entries) {
-  const py::object stored = item_or_null(entries, SPCONV_FIELD(plan, key));
-  if (!stored || stored.is_none() || !SPCONV_FIELD(plan, sizes).equal(SPCONV_FIELD(plan, live_sizes))) return {};
-  const py::object route = SPCONV_FIELD(stored, _route);
+// The route in an entry, if it is the plan's and starts on the very sites of x; or else null.
+py::object stored_route(py::handle plan, py::handle x, py::handle entry) {
+  if (!as_flag(SPCONV_FIELD(plan, subm))) return {};
+  const py::object route = SPCONV_FIELD(entry, _route);
   const py::object sites = SPCONV_FIELD(route, input);
   const bool fits = SPCONV_FIELD(route, window).equal(SPCONV_FIELD(plan, window)) &&
                     SPCONV_FIELD(SPCONV_FIELD(x, _coordinates), sites).is(sites) &&
@@ -83,21 +81,41 @@ py::object stored_route(py::handle plan, py::handle x, py::handle entries) {
   return fits ? route : py::object();
 }
 
-PyObject* conv_by_key(py::handle plan, py::handle parameters, py::handle x, py::handle allow_tf32) {
-  if (plan.is_none() || !as_flag(SPCONV_FIELD(plan, has_shortcut))) Py_RETURN_NONE;
+// This only accepts: all else is left to `_plan_for`, `_route` and `_run`, which know the rules and word the errors.
+PyObject* conv_shortcut(py::handle module, py::handle plan, py::handle parameters, py::handle backend, py::handle x,
+                        py::handle epilogue, py::handle allow_tf32) {
   const py::object entries = SPCONV_FIELD(x, indice_dict);
-  if (!PyDict_CheckExact(entries.ptr()) || !SPCONV_FIELD(x, force_algo).is_none()) Py_RETURN_NONE;
-  const py::object route = stored_route(plan, x, entries);
-  if (!route) Py_RETURN_NONE;
   const py::object weight = item_or_null(parameters, SPCONV_NAME(weight));
   const py::object bias = item_or_null(parameters, SPCONV_NAME(bias));
-  if (!weight || !bias) Py_RETURN_NONE;
+  if (!weight || !bias || !PyDict_CheckExact(entries.ptr()) || !SPCONV_FIELD(x, force_algo).is_none() ||
+      !SPCONV_FIELD(plan, sizes).equal(SPCONV_FIELD(plan, live_sizes)) ||
+      !SPCONV_FIELD(plan, ndim).equal(py::int_(py::len(SPCONV_FIELD(x, _shape))))) {
+    Py_RETURN_NONE;
+  }
+  const py::object key = SPCONV_FIELD(plan, key);
+  const py::object entry = key.is_none() ? py::object() : item_or_null(entries, key);
+  py::object route;
+  if (entry && !entry.is_none()) {
+    route = stored_route(plan, x, entry);
+    if (!route) Py_RETURN_NONE;
+  }
 
   if (!guard_read(x.ptr(), true)) return nullptr;
-  const Layer layer{rulebook_on(route), false, false, as_flag(allow_tf32), false, 1};
-  const py::object features = checked(convolve_objects(layer, SPCONV_FIELD(x, _features), weight, bias, py::none()));
+  const py::object features = SPCONV_FIELD(x, _features);
   py::object out = checked(copy_with_features(x.ptr(), features.ptr()));
   py::setattr(out, SPCONV_NAME(indice_dict), checked(PyDict_Copy(entries.ptr())));
+  if (!route) {
+    PyObject* const arguments[] = {module.ptr(), backend.ptr(), x.ptr(), out.ptr(), plan.ptr()};
+    route = checked(PyObject_VectorcallMethod(SPCONV_NAME(_build), arguments, std::size(arguments), nullptr));
+  }
+
+  const Layer layer{rulebook_on(route), false, false, as_flag(allow_tf32), false, 1};
+  // The epilogue was made before the rows were known. Statistics of so few are PyTorch's to take or refuse.
+  if (layer.rulebook->output_rows() < 2 && !epilogue.is_none() &&
+      as_flag(SPCONV_FIELD(epilogue, use_batch_statistics))) {
+    Py_RETURN_NONE;
+  }
+  py::setattr(out, SPCONV_NAME(_features), checked(convolve_objects(layer, features, weight, bias, epilogue)));
   return out.release().ptr();
 }
 
@@ -120,7 +138,7 @@ PyObject* enter(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t cou
 
 PyMethodDef functions[] = {{"conv", entry(enter<run_convolution<false>, 0>), METH_FASTCALL, nullptr},
                            {"conv_norm", entry(enter<run_convolution<true>, 0>), METH_FASTCALL, nullptr},
-                           {"conv_by_key", entry(enter<conv_by_key, 0, 1, 2, 3>), METH_FASTCALL, nullptr},
+                           {"conv_shortcut", entry(enter<conv_shortcut, 0, 1, 2, 3, 4, 5, 6>), METH_FASTCALL, nullptr},
                            {"rows_and_shape", entry(enter<rows_and_shape, 0>), METH_FASTCALL, nullptr},
                            {}};
 }  // namespace

@@ -232,14 +232,25 @@ def outcome(layer, x, before_backward=lambda y: None):
 
 
 def log_calls(monkeypatch, *names):
-    """A list to which each call of these members of the native module appends its name."""
-    log = []
+    """A list to which each call of these members of the native module appends its name.
+
+    A layer's shortcut counts as the "conv" or "conv_norm" that it stands for.
+    """
+    log, shortcut = [], _C.conv_shortcut
+
+    def logged_shortcut(layer, plan, parameters, backend, x, epilogue, allow_tf32):
+        out = shortcut(layer, plan, parameters, backend, x, epilogue, allow_tf32)
+        name = "conv" if epilogue is None else "conv_norm"
+        if out is not None and name in names:
+            log.append(name)
+        return out
 
     def logged(name, function):
         return lambda *arguments: (log.append(name), function(*arguments))[1]
 
     for name in names:
         monkeypatch.setattr(_C, name, logged(name, getattr(_C, name)))
+    monkeypatch.setattr(_C, "conv_shortcut", logged_shortcut)
     return log
 
 

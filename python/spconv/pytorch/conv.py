@@ -252,12 +252,17 @@ class SparseConvolution(WindowedLayer):
         if backend is not EAGER:
             return backend.layer(self, self._run, x, add_input, norm, relu, residual)
         try:  # as `EAGER.layer`, whose call would cost a thirtieth of the layer's time
-            # A residual block calls its layers one by one, mostly on a rulebook that exists, and waits on the host.
-            is_bare = norm is None and add_input is None and residual is None and not relu
-            if is_bare and type(x) is SparseConvTensor and SparseConvTensor.replace_feature is _REPLACE_FEATURE:
-                out = _C.conv_by_key(self._plan, self.__dict__[PARAMETERS], x, constants.SPCONV_ALLOW_TF32)
-                if out is not None:
-                    return out
+            # A small network waits on the host, where Python takes half the time.
+            plan = self._plan
+            is_usual = type(x) is SparseConvTensor and SparseConvTensor.replace_feature is _REPLACE_FEATURE
+            if is_usual and add_input is None and plan is not None and plan.has_shortcut:
+                is_bare = norm is None and residual is None and not relu
+                epilogue = None if is_bare else epilogue_of(norm, relu, residual, None)
+                if is_bare or epilogue is not None:
+                    parameters, tf32 = self.__dict__[PARAMETERS], constants.SPCONV_ALLOW_TF32
+                    out = _C.conv_shortcut(self, plan, parameters, backend, x, epilogue, tf32)
+                    if out is not None:
+                        return out
             return self._run(backend, x, add_input, norm, relu, residual)
         except RuntimeError as error:
             explain_func_transform(error)

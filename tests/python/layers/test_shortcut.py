@@ -1,4 +1,4 @@
-"""A submanifold layer that finds its rulebook under its key takes a native shortcut, which changes only the time."""
+"""An ordinary convolution takes a native shortcut, which changes only the time."""
 
 import copy
 import pickle
@@ -19,6 +19,14 @@ def subm(kernel=3, **options):
     return sp.SubMConv3d(CHANNELS, CHANNELS, kernel, indice_key="k", **options)
 
 
+def strided(key="down", **options):
+    return sp.SparseConv3d(CHANNELS, CHANNELS, 3, 2, 1, indice_key=key, **options)
+
+
+def normed(conv, **options):
+    return sp.SparseSequential(conv, nn.BatchNorm1d(CHANNELS, **options), nn.ReLU())
+
+
 @pytest.fixture
 def x(device):
     with torch.no_grad():
@@ -28,14 +36,14 @@ def x(device):
 @pytest.fixture
 def taken(monkeypatch):
     """The results that came by the shortcut."""
-    results, shortcut = [], _C.conv_by_key
+    results, shortcut = [], _C.conv_shortcut
 
     def logged(*arguments):
         out = shortcut(*arguments)
         results.extend([] if out is None else [out])
         return out
 
-    monkeypatch.setattr(_C, "conv_by_key", logged)
+    monkeypatch.setattr(_C, "conv_shortcut", logged)
     return results
 
 
@@ -53,8 +61,15 @@ LAYERS = {
     "plain": (subm, True),
     "without a bias": (lambda: subm(bias=False), True),
     "native": (lambda: subm(algo=sp.ConvAlgo.Native), True),
-    "relu": (lambda: sp.SparseSequential(subm(), nn.ReLU()), False),
-    "norm": (lambda: sp.SparseSequential(subm(), nn.BatchNorm1d(CHANNELS)), False),
+    "relu": (lambda: sp.SparseSequential(subm(), nn.ReLU()), True),
+    "norm": (lambda: normed(subm()), True),
+    "norm in eval": (lambda: normed(subm()).eval(), True),
+    "cumulative norm": (lambda: normed(subm(), momentum=None), False),
+    "without a key": (lambda: sp.SubMConv3d(CHANNELS, CHANNELS, 3, dilation=2), True),
+    "new key": (lambda: normed(sp.SubMConv3d(CHANNELS, CHANNELS, 5, indice_key="new")), True),
+    "strided": (lambda: normed(strided(record_voxel_count=True)), True),
+    "transposed": (lambda: sp.SparseConvTranspose3d(CHANNELS, CHANNELS, 2, 2), True),
+    "strided and back": (lambda: sp.SparseSequential(strided(), sp.SparseInverseConv3d(CHANNELS, 4, 3, "down")), True),
     "gather and scatter": (lambda: subm(algo=sp.ConvAlgo.GatherScatter), False),
     "groups": (lambda: subm(groups=2), False),
     "pointwise": (lambda: subm(1), False),
@@ -72,7 +87,7 @@ def test_it_gives_the_bits_of_the_long_way(name, autocast, x, device, taken, mon
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         actual = [outcome(layer, x) for _ in range(2)]
         assert bool(taken) == has_shortcut
-        monkeypatch.setattr(_C, "conv_by_key", lambda *_: None)
+        monkeypatch.setattr(_C, "conv_shortcut", lambda *_: None)
         assert_same_bits(actual, [outcome(twin, x) for _ in range(2)])
     assert_same_bits(layer.state_dict(), twin.state_dict())
 
@@ -87,6 +102,34 @@ def test_the_output_has_keys_and_a_shape_of_its_own(x, device, taken):
     y.indice_dict.clear()
     y.spatial_shape[0] += 1
     assert list(x.indice_dict) == ["k"] and x.spatial_shape == [6, 7, 8]
+
+
+def test_a_new_rulebook_is_stored_in_the_output_alone(x, device, taken):
+    layer = strided().to(device)
+    expected, y = layer(x), layer(x)
+    assert taken[-1] is y
+    assert list(y.indice_dict) == ["k", "down"] and list(x.indice_dict) == ["k"]
+    assert y.spatial_shape == [3, 4, 4] and x.spatial_shape == [6, 7, 8]
+    assert_same_bits(y.indices, expected.indices)
+
+
+def test_what_the_long_way_refuses_is_refused(x, device):
+    coarse = strided().to(device)(x)
+    on_the_same_input = x.shadow_copy()
+    on_the_same_input.indice_dict = coarse.indice_dict
+    flat = sp.SubMConv2d(CHANNELS, CHANNELS, 3)
+    one_site = sp.SparseConv3d(CHANNELS, CHANNELS, (6, 7, 8))
+    first_sample = x.select_by_index(x.indices[:, 0] == 0)
+    for layer, given, message in [
+        (strided(), on_the_same_input, "in use already"),
+        (flat, x, "takes 2 spatial axes"),
+        (strided(), x.replace_feature(x.features[1:]), "features have 149 rows"),
+        (normed(one_site), first_sample, "more than 1 value per channel"),
+    ]:
+        layer.to(device)
+        for _ in range(2):  # the first call makes its plan
+            with pytest.raises(ValueError, match=message):
+                layer(given)
 
 
 def test_edits_that_break_the_key_are_refused(x, device):

@@ -11,8 +11,11 @@ from spconv.pytorch._ops.operations import Epilogue, Normalize
 from spconv.pytorch._torch_compat import BUFFERS, PARAMETERS
 
 
-def epilogue_of(norm: nn.BatchNorm1d | None, relu: bool, residual: Tensor | None, rows: int) -> Epilogue | None:
-    """With what `norm.forward` would ask of batch_norm; or None in the odd cases, which are left to PyTorch."""
+def epilogue_of(norm: nn.BatchNorm1d | None, relu: bool, residual: Tensor | None, rows: int | None) -> Epilogue | None:
+    """With what `norm.forward` would ask of batch_norm; or None in the odd cases, which are left to PyTorch.
+
+    A caller that does not know the rows yet must itself leave batch statistics of fewer than two to PyTorch.
+    """
     if norm is None:
         return Epilogue(relu, residual)
     state = norm.__dict__
@@ -27,7 +30,7 @@ def epilogue_of(norm: nn.BatchNorm1d | None, relu: bool, residual: Tensor | None
         return None
     if not training and mean is not None:
         return Epilogue(relu, residual, scale, shift, mean, variance, epsilon)
-    if is_dynamo_compiling() or rows < 2:
+    if is_dynamo_compiling() or (rows is not None and rows < 2):
         return None
     if not (training and state["track_running_stats"]):
         return Epilogue(relu, residual, scale, shift, None, None, epsilon, True)

@@ -35,7 +35,7 @@ class Plan:
     """
 
     has_shortcut = False
-    """True for an ordinary submanifold layer with a key. See `SparseConvolution._forward`."""
+    """True for an ordinary layer. See `SparseConvolution._forward`."""
 
     def __init__(self, layer: WindowedLayer) -> None:
         for name, least in zip(_SIZES, (1, 1, 0, 1, 0), strict=True):
@@ -70,7 +70,7 @@ class Plan:
 
     def is_ordinary(self) -> bool:
         is_special = self.inverse or self.is_grouped or self.is_pointwise or self.activates or not self.weight_is_krsc
-        return self.subm and self.key is not None and self.algo is not ConvAlgo.GatherScatter and not is_special
+        return self.algo is not ConvAlgo.GatherScatter and not is_special
 
 
 def _default_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
