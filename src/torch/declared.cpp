@@ -27,7 +27,9 @@ py::object checked(PyObject* result) {
 // Also null for another kind of mapping, which may do anything when it is read.
 py::object item_or_null(py::handle dict, py::handle key) {
   if (!PyDict_CheckExact(dict.ptr()) && !PyODict_CheckExact(dict.ptr())) return {};
-  return py::reinterpret_borrow<py::object>(PyDict_GetItem(dict.ptr(), key.ptr()));
+  PyObject* const item = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (item == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return py::reinterpret_borrow<py::object>(item);
 }
 
 at::Tensor optional(py::handle value, const char* name) {

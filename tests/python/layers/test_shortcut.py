@@ -132,6 +132,14 @@ def test_what_the_long_way_refuses_is_refused(x, device):
                 layer(given)
 
 
+def test_a_key_without_a_hash_is_refused_before_anything_is_built(x, device):
+    layer = strided(["down"], record_voxel_count=True).to(device)
+    for _ in range(2):
+        with pytest.raises(TypeError, match="unhashable"):
+            layer(x)
+    assert layer.get_max_num_voxels() == 0
+
+
 def test_edits_that_break_the_key_are_refused(x, device):
     layer = subm().to(device)
     layer(x)
