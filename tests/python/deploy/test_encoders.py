@@ -23,6 +23,7 @@ from safetensors import safe_open
 from torch import nn
 
 import spconv.pytorch as sp
+from cases import needs_tracing
 from spconv import models
 
 
@@ -66,7 +67,7 @@ def test_join_levels_sums_each_row_into_its_cell(shapes, scales, rows, device):
         torch.testing.assert_close(*(torch.autograd.grad(y, leaves, weights) for y in (joined.features, expected)))
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+@needs_tracing
 def test_join_levels_runs_between_a_compilers_graphs(device):
     torch.compiler.reset()
     join, levels = sp.JoinLevels([1, 2]), [level([4, 8, 8], 30, device), level([2, 4, 4], 9, device)]

@@ -25,7 +25,7 @@ from blocks import (
 from torch import nn
 
 import spconv.pytorch as sp
-from cases import assert_same
+from cases import assert_same, needs_tracing
 
 
 def test_original_is_untouched():
@@ -132,7 +132,7 @@ def test_bare_layer_and_bad_argument():
         sp.fuse(lambda x: x)
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+@needs_tracing
 @pytest.mark.slow
 def test_fused_model_compiles_whole(device):
     torch.compiler.reset()

@@ -16,6 +16,7 @@ from cases import (
     conv_layer,
     layer_input,
     log_calls,
+    needs_tracing,
     outcome,
     paths,
     random_sites,
@@ -210,7 +211,7 @@ def test_norm_residual_and_relu_join_the_one_native_call(shape, kernel, dtype, d
     assert calls == ["conv_norm"]
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+@needs_tracing
 @pytest.mark.slow
 def test_compiled(device):
     torch.compiler.reset()

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 import spconv.pytorch as sp
-from cases import assert_same_bits, random_sites, sparse, values
+from cases import assert_same_bits, needs_tracing, random_sites, sparse, values
 from spconv.pytorch._layers import int8
 from spconv.pytorch._ops import backend, operations
 
@@ -120,7 +120,7 @@ def test_eager(name, device, monkeypatch):
     assert calls
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+@needs_tracing
 @every_operation
 @pytest.mark.slow
 def test_symbolic(name, device):

@@ -14,7 +14,7 @@ from torch import nn
 
 import generated
 import spconv.pytorch as sp
-from cases import random_sites, sparse
+from cases import needs_tracing, random_sites, sparse
 
 pytestmark = pytest.mark.slow
 
@@ -157,7 +157,7 @@ def test_int8(device, monkeypatch):
     assert accepted > 3 * FACTOR
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 11), reason="sparse layers enter graphs from PyTorch 2.11")
+@needs_tracing
 @torch.no_grad()
 def test_compile(device):
     for seed, api, model, twin in pairs(3, device, torch.float32):

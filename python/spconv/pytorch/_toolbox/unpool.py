@@ -12,7 +12,7 @@ from torch import Tensor
 from spconv._native import _C
 from spconv.pytorch._layers.windowed import WindowedLayer
 from spconv.pytorch._ops.backend import Backend, current
-from spconv.pytorch._ops.operations import Operation
+from spconv.pytorch._ops.operations import Composed, Operation
 from spconv.pytorch._ops.rows import unpool
 from spconv.pytorch._sparse.sites import Route, SiteSet
 from spconv.pytorch._sparse.window import Size
@@ -20,7 +20,7 @@ from spconv.pytorch.core import SparseConvTensor, _check_features
 
 
 @dataclass(slots=True)
-class _Unpooling(Operation):
+class _Unpooling(Composed):
     route: Route
 
     @property
@@ -42,8 +42,6 @@ class AverageUnpool(_Unpooling):
     def eager(self) -> Tensor:
         return self._unpool(None)
 
-    symbolic = eager
-
 
 @dataclass(slots=True)
 class MaxUnpool(_Unpooling):
@@ -54,8 +52,6 @@ class MaxUnpool(_Unpooling):
 
     def eager(self) -> Tensor:
         return self._unpool(self.pooled)
-
-    symbolic = eager
 
 
 class _Unpool(WindowedLayer):
